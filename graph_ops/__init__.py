@@ -1,0 +1,41 @@
+"""One definition per operator, free of any framework. Schemas, fake kernels and converters are made from these."""
+
+from .definition import REQUIRED, Attr, Call, Input, Operator, TensorSpec
+from .dtypes import DST_TYPES, DType
+from .errors import ArgumentError, ArgumentTypeError
+from .int8 import DYNAMIC_QUANT, PACK_QUANT_SCALE, QUANTIZE_WEIGHT
+from .layouts import FROM_FRACTAL_NZ, TO_FRACTAL_NZ
+from .matmul import GROUPED_MATMUL, GROUPED_MATMUL_SPLIT_K, GROUPED_MATMUL_SWIGLU_QUANT, QUANT_GMM, QUANT_GMM_V2
+from .routing import GROUPED_MATMUL_WITH_ROUTING, ROUTE
+from .swiglu import DEQUANTIZE, SWIGLU_GROUP_QUANT
+
+OPERATORS = (
+    GROUPED_MATMUL,
+    GROUPED_MATMUL_SPLIT_K,
+    GROUPED_MATMUL_SWIGLU_QUANT,
+    QUANT_GMM,
+    QUANT_GMM_V2,
+    SWIGLU_GROUP_QUANT,
+    GROUPED_MATMUL_WITH_ROUTING,
+    QUANTIZE_WEIGHT,
+    DYNAMIC_QUANT,
+    ROUTE,
+    DEQUANTIZE,
+    PACK_QUANT_SCALE,
+    TO_FRACTAL_NZ,
+    FROM_FRACTAL_NZ,
+)
+
+__all__ = [
+    "DST_TYPES",
+    "OPERATORS",
+    "REQUIRED",
+    "ArgumentError",
+    "ArgumentTypeError",
+    "Attr",
+    "Call",
+    "DType",
+    "Input",
+    "Operator",
+    "TensorSpec",
+]

@@ -1,0 +1,143 @@
+"""The parts of an operator's definition, and the checks that its rule is written in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any, NamedTuple, NoReturn
+
+from .dtypes import BY_GE_NUMBER, DType
+from .errors import ArgumentError, ArgumentTypeError, either, refusal
+
+REQUIRED: Any = object()
+
+
+class TensorSpec(NamedTuple):
+    """A tensor without its values. A size may be a framework's symbolic integer."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """GE counts 4-bit elements; frameworks count the bytes that hold them."""
+        return (*self.shape[:-1], self.shape[-1] // 2) if self.dtype.bits == 4 else self.shape
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    optional: bool = False
+    listable: bool = False  # also given as a Python list of integers
+
+
+@dataclass(frozen=True)
+class Attr:
+    name: str
+    kind: type  # int, float, bool, str or DType
+    default: Any = REQUIRED
+
+    def to_ge(self, args: SimpleNamespace) -> Any:
+        value = getattr(args, self.name)
+        if self.kind is DType:
+            return -1 if value is None else value.ge
+        return value
+
+    def from_ge(self, value: Any) -> Any:
+        if self.kind is DType:
+            return None if value == -1 else BY_GE_NUMBER[value]
+        return value
+
+
+# One legal combination of dtypes: argument name to the dtypes it may have.
+DTypeRow = Mapping[str, Collection[DType | None]]
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    name: str
+    ge_type: str
+    inputs: tuple[Input, ...]
+    attrs: tuple[Attr, ...]
+    outputs: tuple[str, ...]
+    dtype_table: tuple[DTypeRow, ...]
+    # Refuses what can be refused without values, and gives the outputs' shapes and dtypes.
+    rule: Callable[[Call], tuple[TensorSpec, ...]]
+
+    @cached_property
+    def parameters(self) -> tuple[str, ...]:
+        return (*(tensor.name for tensor in self.inputs), *(attr.name for attr in self.attrs))
+
+    @cached_property
+    def defaults(self) -> tuple[Any, ...]:
+        return (*(None for _ in self.inputs), *(attr.default for attr in self.attrs))
+
+    def bind(self, inputs: Sequence[TensorSpec | None], attrs: Sequence[Any]) -> Call:
+        """Checks a call and infers its outputs."""
+        call = Call(self, SimpleNamespace(**dict(zip(self.parameters, (*inputs, *attrs), strict=True))))
+        for tensor, spec in zip(self.inputs, inputs, strict=True):
+            if spec is None and not tensor.optional:
+                call.refuse(tensor.name, "is None", "a tensor", ArgumentTypeError)
+        return replace(call, outputs=self.rule(call))
+
+
+@dataclass(frozen=True)
+class Call:
+    """An operator with its arguments: a TensorSpec or None for each input, a value for each attribute."""
+
+    operator: Operator
+    args: SimpleNamespace
+    outputs: tuple[TensorSpec, ...] = ()
+    suffix: str = ""
+
+    def noting(self, suffix: str) -> Call:
+        """The same call, with text added to its refusals."""
+        return replace(self, suffix=suffix)
+
+    def refuse(self, argument: str, came: str, fits: str, error: type[ArgumentError] = ArgumentError) -> NoReturn:
+        raise error(refusal(self.operator.name, argument, came, fits) + self.suffix)
+
+    def refuse_shape(self, argument: str, fits: str) -> NoReturn:
+        self.refuse(argument, f"has shape {list(getattr(self.args, argument).shape)}", fits)
+
+    def choice(self, argument: str, options: Collection[Any], when: str = "") -> None:
+        value = getattr(self.args, argument)
+        if value not in options:
+            self.refuse(argument, f"is {value!r}", f"{either(options)} {when}".strip())
+
+    def dtypes(self, table: Sequence[DTypeRow] = ()) -> None:
+        """Narrows the dtype table argument by argument, so that the first one that cannot fit is named."""
+        rows = table or self.operator.dtype_table
+        deciding = []
+        for name in rows[0]:
+            value = getattr(self.args, name)
+            if value is None and all(None not in row[name] for row in rows):
+                continue
+            dtype = value.dtype if isinstance(value, TensorSpec) else value
+            fitting = [row for row in rows if dtype in row[name]]
+            if not fitting:
+                fits = either(option for row in rows for option in row[name])
+                because = f" when {' and '.join(deciding)}" if deciding else ""
+                self.refuse(name, f"is {dtype}", fits + because, ArgumentTypeError)
+            if len(fitting) < len(rows):
+                deciding.append(f"{name} is {dtype}")
+            rows = fitting
+
+    def dims(self, argument: str, *names: str) -> tuple[int, ...]:
+        """The sizes of a tensor that must have one dimension per name."""
+        shape = getattr(self.args, argument).shape
+        if len(shape) != len(names):
+            self.refuse_shape(argument, f"[{', '.join(names)}]")
+        return shape
+
+    def shape(self, argument: str, **sizes: int) -> None:
+        """Requires exactly these sizes of a tensor, if it is given."""
+        spec = getattr(self.args, argument)
+        if spec is not None and differs(spec.shape, tuple(sizes.values())):
+            self.refuse_shape(argument, f"[{', '.join(sizes)}] = {list(sizes.values())}")
+
+
+def differs(shape: Sequence[int], wanted: Sequence[int]) -> bool:
+    return len(shape) != len(wanted) or any(size != other for size, other in zip(shape, wanted, strict=True))

@@ -1,0 +1,198 @@
+"""SwiGLU with FP8, FP4 and HiFloat8 quantisation, and the way back."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from moefuse.graph_ops.dtypes import E8M0, HIFLOAT8, DType
+from moefuse.graph_ops.formats import HIFLOAT8_KEY_SHIFT, MINIFLOATS, code_values, hifloat8_codes
+from moefuse.graph_ops.swiglu import BLOCK_FP8, BLOCK_SIZES, FP8_AMAX_FLOOR, HIFLOAT8_STATIC, MX
+
+from ..jobs import DEQUANTIZE_BLOCK, SWIGLU_SEGMENT, DequantizeArguments, SwigluArguments
+from ..targets import Target
+from .emit import F32, I8, I16, I32, Library, Routine, Span, Value, Variable, concatenate, vector
+from .numerics import (
+    BIAS,
+    EXPONENT_MASK,
+    MANTISSA_BITS,
+    load_floats,
+    magnitude,
+    magnitude_code,
+    narrow,
+    sign_bit,
+    swiglu,
+    widen,
+)
+
+_STEP = BLOCK_SIZES[MX]  # values handled at a time
+_NAN_SCALE = 255
+
+
+class _Segment(NamedTuple):
+    routine: Routine
+    args: Any
+    dtype: DType
+    item: Value
+    row: Value
+    first: Value  # index in all of y
+    count: Value
+    gate: Value
+    weight: Value
+
+    def activations(self, start: Value) -> Value:
+        span = Span(start, _STEP)
+        gate, up = (load_floats(span, half, self.dtype) for half in (self.gate, self.gate + self.up_offset))
+        return swiglu(gate, up, self.args.clamp_bits.cast("trunc", I32).view(F32)) * self.weight
+
+    @property
+    def up_offset(self) -> Value:
+        return self.args.width * self.dtype.size
+
+
+@contextmanager
+def _segments(library: Library, dtype: DType) -> Iterator[_Segment]:
+    pointers = ("x", "weight", "y", "y_scale", "y_origin")
+    with library.item_loop(SwigluArguments._fields, pointers) as (routine, args, item):
+        row = item / args.segments
+        column = (item - row * args.segments) * SWIGLU_SEGMENT
+        weight = Variable(routine.constant(1.0, F32))
+        with routine.when(args.weight.is_given()):
+            weight.set((args.weight + row * 4).load(F32))
+        gate = args.x + (row * args.width * 2 + column) * dtype.size
+        count = (args.width - column).at_most(SWIGLU_SEGMENT)
+        yield _Segment(routine, args, dtype, item, row, row * args.width + column, count, gate, weight.get())
+
+
+def _power_of_two(biased_exponent: Value) -> Value:
+    return (biased_exponent << MANTISSA_BITS).view(F32)
+
+
+def _fp8_scale(largest: Value, out: DType, mode: int, round_scale: bool) -> tuple[Value, Value]:
+    """What y_scale holds, and the multiplier."""
+    top = MINIFLOATS[out].max_value
+    amax = largest.view(F32).at_least(FP8_AMAX_FLOOR)
+    scale = amax * (1 / top)
+    if not round_scale:
+        return scale, amax.like(top) / amax
+    exponent = (scale.view(I32) + ((1 << MANTISSA_BITS) - 1)) >> MANTISSA_BITS
+    exponent = exponent.unless(largest > EXPONENT_MASK - 1, _NAN_SCALE)
+    stored = exponent.cast("trunc", I8) if mode == MX else _power_of_two(exponent)
+    return stored, _power_of_two(exponent.like(2 * BIAS) - exponent)
+
+
+def _fp4_scale(largest: Value, out: DType) -> tuple[Value, Value]:
+    field = largest >> MANTISSA_BITS
+    exponent = (field - MINIFLOATS[out].max_exponent).at_least(0).unless(field.equals(255), _NAN_SCALE)
+    multiplier = _power_of_two(exponent.like(2 * BIAS) - exponent).unless(exponent.equals(2 * BIAS), 2.0**-BIAS)
+    return exponent.cast("trunc", I8), multiplier.unless(field.equals(0), 0.0)
+
+
+def _encode(values: Value, out: DType, finite: bool) -> Value:
+    """The bytes of scaled values. Blocks known to be finite skip the cases for Inf and NaN."""
+    form, bits = MINIFLOATS[out], magnitude(values)
+    if out.bits == 4:
+        if not finite:
+            return values.routine.constant(0, I8, values.lanes // 2)
+        saturated = bits.at_most(int(np.float32(form.max_value).view(np.int32)))
+        pairs = (magnitude_code(saturated, form) | sign_bit(values, 4)).cast("trunc", I8).view(I16)
+        return (pairs | pairs.shift_in_zeros(4)).cast("trunc", I8)
+    code = magnitude_code(bits, form)
+    if finite:
+        return (code | sign_bit(values, 8)).cast("trunc", I8)
+    code = code.unless(bits.equals(EXPONENT_MASK), form.max_code + 1) | sign_bit(values, 8)
+    return code.unless(bits > EXPONENT_MASK, 0x7F).cast("trunc", I8)
+
+
+def block_quantise(target: Target, dtype: DType, out: DType, mode: int, round_scale: bool) -> str:
+    library, block = Library(target), BLOCK_SIZES[mode]
+    with _segments(library, dtype) as segment:
+        routine, args = segment.routine, segment.args
+        activations = routine.stack(vector(F32, SWIGLU_SEGMENT))
+        maxima = routine.stack(vector(I32, SWIGLU_SEGMENT // block))
+
+        def largest_of(first: Value, magnitudes: Callable[[Value], Value]) -> Value:
+            largest = Variable(routine.constant(0, I32, _STEP))
+            with routine.loop(0, block, _STEP) as offset:
+                largest.set(largest.get().at_least(magnitudes(first + offset)))
+            return largest.get().reduce("smax")
+
+        def activate(start: Value) -> Value:
+            values = segment.activations(start)
+            # FP4 quantises the value as x's dtype holds it. For FP8, -0 becomes 0.
+            values = widen(narrow(values, dtype), dtype) if out.bits == 4 else values + 0.0
+            (activations + start * 4).store(values)
+            return magnitude(values)
+
+        def finite_magnitudes(start: Value) -> Value:
+            bits = magnitude((activations + start * 4).load(F32, _STEP))
+            return bits.unless(bits > EXPONENT_MASK - 1, 0)
+
+        def quantise(first: Value, largest: Value, finite: bool) -> None:
+            if mode == BLOCK_FP8 and not finite:
+                largest = largest_of(first, finite_magnitudes)
+            scale, multiplier = _fp4_scale(largest, out) if out.bits == 4 else _fp8_scale(largest, out, mode, round_scale)
+            Span((segment.first + first) / block, 1).store(args.y_scale, scale)
+            with routine.loop(0, block, _STEP) as offset:
+                values = (activations + (first + offset) * 4).load(F32, _STEP) * multiplier
+                (args.y + (segment.first + first + offset) / (8 // out.bits)).store(_encode(values, out, finite))
+
+        # Two loops, so that no block waits for its own maximum.
+        with routine.loop(0, segment.count, block) as first:
+            (maxima + first / block * 4).store(largest_of(first, activate))
+        with routine.loop(0, segment.count, block) as first:
+            largest = (maxima + first / block * 4).load(I32)
+            with routine.branch(largest < EXPONENT_MASK, likely=True) as (usual, unusual):
+                with usual:
+                    quantise(first, largest, finite=True)
+                with unusual:
+                    quantise(first, largest, finite=False)
+    return str(library)
+
+
+def segment_maxima(target: Target, dtype: DType) -> str:
+    library = Library(target)
+    with _segments(library, dtype) as segment:
+        largest = Variable(segment.routine.constant(0, I32, _STEP))
+        with segment.routine.loop(0, segment.count, _STEP) as start:
+            largest.set(largest.get().at_least(magnitude(segment.activations(start))))
+        (segment.args.y_scale + segment.item * 4).store(largest.get().reduce("smax"))
+    return str(library)
+
+
+def hifloat8_quantise(target: Target, dtype: DType) -> str:
+    library = Library(target)
+    with _segments(library, dtype) as segment:
+        routine, args = segment.routine, segment.args
+        codes, keys = routine.table("codes", hifloat8_codes().tobytes()), routine.stack(vector(I32, SWIGLU_SEGMENT))
+        multiplier = (args.y_scale + segment.row * 4).load(F32)
+        with routine.loop(0, segment.count, _STEP) as start:
+            values = segment.activations(start)
+            with routine.when(args.y_origin.is_given()):
+                Span(segment.first + start, _STEP).store(args.y_origin, narrow(values, dtype))
+            (keys + start * 4).store((values * multiplier).view(I32).shift_in_zeros(HIFLOAT8_KEY_SHIFT))
+        with routine.loop(0, segment.count, 8) as start:
+            for index in (start + step for step in range(8)):
+                (args.y + segment.first + index).store(codes.at((keys + index * 4).load(I32), I8))
+    return str(library)
+
+
+def dequantise(target: Target, dtype: DType, mode: int) -> str:
+    library, per_byte = Library(target), 8 // dtype.bits
+    with library.item_loop(DequantizeArguments._fields, ("y", "scales", "out")) as (routine, args, item):
+        values = code_values(dtype)
+        if per_byte == 2:
+            values = np.stack([np.tile(values, 16), np.repeat(values, 16)], axis=1)
+        table = routine.table("values", values.tobytes())
+        powers = routine.table("powers", code_values(E8M0).tobytes())
+        with routine.loop(item * DEQUANTIZE_BLOCK, (item + 1) * DEQUANTIZE_BLOCK, _STEP) as first:
+            if mode == MX:
+                scale = powers.at((args.scales + first / _STEP).load(I8), F32)
+            else:
+                scale = (args.scales + (item / args.blocks_per_row if dtype is HIFLOAT8 else item) * 4).load(F32)
+            for start in (first + step for step in range(0, _STEP, 8)):
+                codes = [(args.y + start / per_byte + byte).load(I8) for byte in range(8 // per_byte)]
+                decoded = concatenate([table.at(code, F32, per_byte) for code in codes])
+                (args.out + start * 4).store(decoded / scale if mode == HIFLOAT8_STATIC else decoded * scale)
+    return str(library)

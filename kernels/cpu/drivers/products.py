@@ -1,0 +1,175 @@
+"""The sums of one block of the grouped GEMM: some rows of one group, times some columns of its weight."""
+
+from typing import Annotated, Any, NamedTuple
+
+import numba
+from numba.extending import register_jitable
+
+from .. import blocking
+from ..blocking import X_BYTES, ceil_div, direct_x_stride, even_part, padded_stride, round_up
+from ..jobs import ADDRESSES_AT, CORRECTIONS_AT, HEADER_FIELDS, GemmJob, GemmPlan
+from ..tiles import CHUNK, DIRECT_ROWS, LINE, TILE_ROWS, UNROLL, WORD
+from .machine import compiled, invoke, load, memcpy, memset, record, steps, store
+
+for _function in vars(blocking).values():
+    if callable(_function):
+        register_jitable(error_model="numpy", _nrt=False)(_function)
+
+_DIRECT_COLUMNS = 16  # of [N, K] weights: few enough to stay in cache for a second tile of rows
+
+
+class Block(NamedTuple):
+    x: int  # of row 0, at the block's first k
+    first_row: int
+    rows: int
+    depth: int
+    weight: int  # of the group
+    first_column: int
+    columns: int
+    sums: int
+    sums_stride: int
+
+
+PLAN, JOB = record(GemmPlan._fields), record(HEADER_FIELDS + GemmJob._fields)
+Plan = Annotated[Any, PLAN]
+Job = Annotated[Any, JOB]
+BlockArgument = Annotated[Block, numba.types.NamedUniTuple(numba.int64, len(Block._fields), Block)]
+
+
+@compiled
+def indexed(indices: int, slot: int) -> int:
+    return load(indices + 8 * slot) if indices else slot
+
+
+@compiled
+def _weight_at(plan: Plan, block: BlockArgument, k: int, column: int) -> int:
+    column += block.first_column
+    row, start = (column, k * plan.size) if plan.k_contiguous else (k, column * plan.size)
+    return block.weight + row * plan.row_stride + start // CHUNK * plan.chunk_stride + start % CHUNK
+
+
+@compiled
+def _widen(plan: Plan, job: Job, scratch: int, block: BlockArgument, k: int, depth: int, stride: int) -> None:
+    for row in range(block.rows):
+        source = block.x + (indexed(job.sources, block.first_row + row) * plan.depth + k) * plan.size
+        correction = invoke(plan.widen_row, (source, depth, scratch + plan.x_at + row * stride))
+        place = scratch + CORRECTIONS_AT + 8 * row
+        store(place, correction + (load(place) if k else 0))
+
+
+@compiled
+def _direct_along_k(plan: Plan, x: int, x_stride: int, block: BlockArgument) -> None:
+    tile_rows = even_part(block.rows, DIRECT_ROWS, 1)
+    step = block.columns if tile_rows == block.rows else _DIRECT_COLUMNS
+    for column in steps(0, block.columns, step):
+        weight, count = _weight_at(plan, block, 0, column), min(step, block.columns - column)
+        for row in steps(0, block.rows, tile_rows):
+            tile = load(plan.directs + 8 * min(tile_rows, block.rows - row))
+            sums = block.sums + row * block.sums_stride + column * WORD
+            invoke(tile, (x + row * x_stride, x_stride, weight, plan.row_stride, block.depth, count, sums, block.sums_stride))
+
+
+@compiled
+def _direct_along_n(plan: Plan, scratch: int, x_stride: int, block: BlockArgument) -> None:
+    tile_rows, words = even_part(block.rows, DIRECT_ROWS, 1), ceil_div(block.depth, plan.dot_depth)
+    weight, stride, step = _weight_at(plan, block, 0, 0), block.sums_stride, plan.slab * plan.chains
+    chains, chain_stride = scratch + plan.chains_at, block.rows * stride
+    memset(chains, 0, plan.chains * chain_stride)
+    memset(scratch + plan.zeros_at, 0, block.columns * plan.size)
+    for row in range(block.rows):  # the last slab reads past K
+        memset(scratch + plan.x_at + row * x_stride + words * WORD, 0, step * WORD)
+    for chain in range(plan.chains):
+        for word in steps(chain, words, step):
+            for index in range(plan.slab * plan.dot_depth):
+                k = (word + index // plan.dot_depth * plan.chains) * plan.dot_depth + index % plan.dot_depth
+                address = weight + k * plan.row_stride if k < block.depth else scratch + plan.zeros_at
+                store(scratch + ADDRESSES_AT + 8 * index, address)
+            following = word + step if word + step < words else chain + 1
+            ahead = (following - word) * plan.dot_depth * plan.row_stride
+            for row in steps(0, block.rows, tile_rows):
+                tile = load(plan.directs + 8 * min(tile_rows, block.rows - row))
+                x, sums = scratch + plan.x_at + row * x_stride + word * WORD, chains + chain * chain_stride + row * stride
+                invoke(tile, (x, x_stride, scratch + ADDRESSES_AT, ahead, block.columns, sums, stride))
+    for row in range(block.rows):
+        invoke(plan.sum_chains, (chains + row * stride, chain_stride, block.columns, block.sums + row * stride))
+
+
+@compiled
+def _pack(plan: Plan, scratch: int, block: BlockArgument, k: int, depth: int, column: int) -> int:
+    """Packs a strip and gives its length in words. A ragged strip is first copied into a padded one."""
+    source, row_stride, chunk_stride = _weight_at(plan, block, k, column), plan.row_stride, plan.chunk_stride
+    words = round_up(ceil_div(depth, plan.dot_depth), plan.lanes if plan.k_contiguous else UNROLL)
+    columns, padded_depth = min(plan.strip, block.columns - column), words * plan.dot_depth
+    if columns < plan.strip or depth < padded_depth:
+        rows, length = (columns, depth * plan.size) if plan.k_contiguous else (depth, columns * plan.size)
+        staging, stride = scratch + plan.staging_at, (padded_depth if plan.k_contiguous else plan.strip) * plan.size
+        memset(staging, 0, plan.strip * padded_depth * plan.size)
+        run = CHUNK if plan.chunked else length
+        for row in range(rows):
+            for start in steps(0, length, run):
+                piece = source + row * row_stride + start // CHUNK * chunk_stride
+                memcpy(staging + row * stride + start, piece, min(run, length - start))
+        source, row_stride, chunk_stride = staging, stride, CHUNK
+    invoke(plan.pack, (source, row_stride, chunk_stride, words, scratch + plan.panels_at))
+    return words
+
+
+@compiled
+def _aim_prefetch(plan: Plan, cursor: int, block: BlockArgument, k: int, depth: int, column: int, columns: int) -> None:
+    """Has the tiles fetch these weights, in memory order, at the pace at which they use up the present ones."""
+    rows, length = (columns, depth * plan.size) if plan.k_contiguous else (depth, columns * plan.size)
+    run, stride = (rows * CHUNK, plan.chunk_stride) if plan.chunked else (length, plan.row_stride)
+    consumed = UNROLL * plan.dot_depth * plan.panel * plan.size
+    pace = min(ceil_div(consumed, plan.prefetches * ceil_div(block.rows, TILE_ROWS)), LINE)
+    exists = depth > 0 and columns > 0
+    store(cursor, _weight_at(plan, block, k, column) if exists else cursor)
+    store(cursor + 8, run if exists else 1)
+    store(cursor + 16, run)
+    store(cursor + 24, stride - run)
+    store(cursor + 32, pace if exists else 0)
+
+
+@compiled
+def _packed(plan: Plan, job: Job, scratch: int, block: BlockArgument) -> None:
+    step = plan.block_words * plan.dot_depth
+    # Walk the weights in long runs: along K where it is contiguous, else along N.
+    reach = step * max(X_BYTES // (block.rows * plan.block_words * WORD), 1) if plan.k_contiguous else step
+    x_stride = padded_stride(reach // plan.dot_depth * WORD)
+    tile_rows = even_part(block.rows, TILE_ROWS, 1)
+    for first_k in steps(0, block.depth, reach):
+        depth = min(reach, block.depth - first_k)
+        _widen(plan, job, scratch, block, first_k, depth, x_stride)
+        next_depth = min(reach, block.depth - first_k - depth)
+        if not plan.k_contiguous:
+            _aim_prefetch(plan, scratch, block, first_k + depth, next_depth, 0, block.columns)
+        for column in steps(0, block.columns, plan.strip):
+            if plan.k_contiguous and column + plan.strip < block.columns:
+                _aim_prefetch(plan, scratch, block, first_k, depth, column + plan.strip, plan.strip)
+            elif plan.k_contiguous:
+                _aim_prefetch(plan, scratch, block, first_k + depth, next_depth, 0, plan.strip)
+            for k in steps(0, depth, step):
+                words = _pack(plan, scratch, block, first_k + k, min(step, depth - k), column)
+                x = scratch + plan.x_at + k // plan.dot_depth * WORD
+                for part in steps(0, min(plan.strip, block.columns - column), plan.panel):
+                    panel = scratch + plan.panels_at + part * words * WORD
+                    for row in steps(0, block.rows, tile_rows):
+                        tile = load(plan.tiles + 8 * min(tile_rows, block.rows - row))
+                        sums = block.sums + row * block.sums_stride + (column + part) * WORD
+                        invoke(tile, (x + row * x_stride, x_stride, panel, words, sums, block.sums_stride, first_k + k, scratch))
+
+
+@compiled
+def multiply(plan: Plan, job: Job, scratch: int, block: BlockArgument) -> None:
+    """Fills the block's sums, and each row's correction for unsigned weights."""
+    if block.depth == 0:
+        memset(block.sums, 0, block.rows * block.sums_stride)
+        memset(scratch + CORRECTIONS_AT, 0, 8 * block.rows)
+    elif block.rows > plan.few_rows:
+        _packed(plan, job, scratch, block)
+    else:
+        x_stride = direct_x_stride(block.depth, plan.dot_depth)
+        _widen(plan, job, scratch, block, 0, block.depth, x_stride)
+        if plan.k_contiguous:
+            _direct_along_k(plan, scratch + plan.x_at, x_stride, block)
+        else:
+            _direct_along_n(plan, scratch, x_stride, block)

@@ -1,0 +1,151 @@
+"""What Python hands to the drivers. Plans and jobs are 64-bit integers; an address of 0 is an absent tensor."""
+
+from typing import NamedTuple
+
+from moefuse.graph_ops.dtypes import DType
+
+from .blocking import BLOCK_ROWS
+from .tiles import LINE
+
+# Each block of work starts with these. Threads count on them to number themselves and to claim tasks.
+HEADER_FIELDS = ("next_worker", "next_task", "threads", "scratch")
+# Two counters for each slot of the SwiGLU ring follow the job.
+RING_AT, MAX_RING_SLOTS = 256, 48
+JOB_SIZE = RING_AT + 16 * MAX_RING_SLOTS
+# A worker's scratch starts with the prefetch cursor, the direct tile's row addresses, and a correction per row.
+ADDRESSES_AT, CORRECTIONS_AT = LINE, 3 * LINE
+HEAD_SIZE = CORRECTIONS_AT + 8 * BLOCK_ROWS
+
+# How a GEMM's tasks relate to its output.
+STORE = 0  # each task finishes its own block
+SWIGLU = 1  # a task pairs gate and up columns; the last one done with a row block quantises it
+SCATTER = 2  # a task takes some columns through every group and adds rows into their tokens
+SPLIT_K = 3  # groups divide K, and each has an output of its own
+
+
+class Epilogue(NamedTuple):
+    """Describes the routine that finishes a row of sums. A dtype of None stands for an absent tensor."""
+
+    kind: int
+    out: DType
+    bias: DType | None = None
+    scale: DType | None = None
+    row_scale: bool = False
+    act_type: int = 0
+
+
+class GemmPlan(NamedTuple):
+    """All that stays the same between calls with the same shapes. Strides and offsets are in bytes."""
+
+    kind: int
+    groups: int
+    rows: int  # of x, for SPLIT_K
+    depth: int
+    columns: int  # of the output
+    out_rows: int
+    size: int  # of an element of x and of the weight
+    k_contiguous: int
+    chunked: int
+    expert_stride: int
+    row_stride: int
+    chunk_stride: int
+    out_size: int
+    bias_size: int
+    scale_size: int
+    clamp_bits: int
+
+    # The target's geometry
+    dot_depth: int
+    lanes: int
+    panel: int
+    strip: int
+    slab: int
+    chains: int
+    prefetches: int
+
+    # Blocking
+    few_rows: int
+    block_words: int
+    scatter_columns: int
+    ring_slots: int
+    ring_slot_size: int
+
+    # A worker's scratch
+    worker_size: int
+    x_at: int
+    sums_at: int
+    chains_at: int
+    panels_at: int
+    staging_at: int
+    zeros_at: int
+    totals_at: int
+
+    # Routines
+    widen_row: int
+    pack: int
+    sum_chains: int
+    tiles: int  # tables of addresses, by row count
+    directs: int
+    finish: int
+    complete: int
+
+
+class GemmJob(NamedTuple):
+    plan: int
+    ends: int  # int64 [groups]
+    x: int
+    weight: int
+    out: int
+    out_scale: int = 0
+    bias: int = 0
+    scale: int = 0
+    row_scale: int = 0
+    sources: int = 0  # int64 [slots]
+    targets: int = 0
+
+
+class RowsJob(NamedTuple):
+    """Calls routine(arguments, first, last) on runs of `grain` items."""
+
+    routine: int
+    items: int
+    grain: int
+
+
+class SwigluArguments(NamedTuple):
+    """An item is one segment of a row."""
+
+    width: int  # of a row of y, in values
+    segments: int
+    clamp_bits: int
+    x: int
+    weight: int
+    y: int
+    y_scale: int  # in HiFloat8 modes, a float32 multiplier per row to read, or a maximum per item to write
+    y_origin: int
+
+
+class DequantizeArguments(NamedTuple):
+    """An item is one block of 128 values."""
+
+    y: int
+    scales: int  # in HiFloat8 modes, one float32 per row
+    blocks_per_row: int
+    out: int
+
+
+class Int8Arguments(NamedTuple):
+    """An item is one row, or one expert's run of columns. Strides are in bytes."""
+
+    source: int
+    y: int
+    scale: int
+    rows: int
+    columns: int
+    row_stride: int
+    expert_stride: int = 0
+
+
+SWIGLU_SEGMENT = 2048  # values; their float32 activations stay in the first-level cache
+DEQUANTIZE_BLOCK = 128
+INT8_COLUMN_RUN = 256

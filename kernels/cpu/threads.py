@@ -1,0 +1,89 @@
+"""Runs a driver on several threads, and gives it scratch memory."""
+
+import ctypes
+import os
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from . import native
+from .jobs import HEADER_FIELDS, JOB_SIZE
+from .tiles import LINE
+
+_KEPT_BYTES_PER_THREAD = 8 << 20  # larger scratch is freed after the call
+_openmp: Any = None
+_local = threading.local()
+
+
+def share_openmp_threads(library_path: str) -> None:
+    """Runs kernels on the OpenMP threads of a loaded library, if it has any.
+
+    Those threads spin for a while after each of that library's operations. Threads of our own would compete with them.
+    """
+    global _openmp
+    _openmp = getattr(ctypes.CDLL(library_path), "GOMP_parallel", None)
+    if _openmp is not None:
+        _openmp.argtypes, _openmp.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="moefuse")
+
+
+def _forget_threads() -> None:
+    """A forked child has none of its parent's threads, and OpenMP would wait for them forever."""
+    global _openmp
+    _openmp = None
+    _pool.cache_clear()
+
+
+os.register_at_fork(after_in_child=_forget_threads)
+
+
+def _run_on_pool(run: Callable[[int], None], memory: "_Memory", threads: int) -> None:
+    # The lambda keeps the scratch alive for as long as a helper may touch it.
+    helpers = [_pool().submit(lambda: run(memory.address)) for _ in range(threads - 1)]
+    try:
+        run(memory.address)
+    finally:
+        wait([helper for helper in helpers if not helper.cancel()])
+
+
+class _Memory:
+    def __init__(self, size: int) -> None:
+        self.size, block = size, np.empty(size + LINE, np.uint8)
+        self.bytes = block[-block.ctypes.data % LINE :]
+        self.address = self.bytes.ctypes.data
+
+
+@cache
+def _job_layout(fields: int) -> struct.Struct:
+    count = len(HEADER_FIELDS) + fields
+    return struct.Struct(f"{count}q{JOB_SIZE - 8 * count}x")
+
+
+class Driver:
+    def __init__(self, name: str) -> None:
+        self._address = native.load(f"drivers.{name}:generate", None)["run"]
+        self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)
+
+    def __call__(self, job: Sequence[int], threads: int, scratch_size: int = 0) -> None:
+        # Taken out while in use: a signal handler may call an operator in the meantime.
+        memory = _local.__dict__.pop("memory", None)
+        if memory is None or memory.size < JOB_SIZE + scratch_size:
+            memory = _Memory(JOB_SIZE + scratch_size)
+        _job_layout(len(job)).pack_into(memory.bytes.data, 0, 0, 0, threads, memory.address + JOB_SIZE, *job)
+        if threads == 1:
+            self._run(memory.address)
+        elif _openmp is not None:
+            _openmp(self._address, memory.address, threads, 0)
+        else:
+            _run_on_pool(self._run, memory, threads)
+        if scratch_size <= _KEPT_BYTES_PER_THREAD * threads:
+            _local.memory = memory

@@ -1,0 +1,62 @@
+"""The sizes that a target and an element type give the grouped GEMM. Generators and drivers both read them."""
+
+from typing import NamedTuple
+
+from moefuse.graph_ops.dtypes import INT8, DType
+
+from .targets import Dot, Target
+
+LINE = 64  # bytes in a cache line
+WORD = 4  # bytes in one lane of a dot instruction's operand
+TILE_ROWS = 6  # of the register tile; with `vectors` columns its sums fill three quarters of the registers
+DIRECT_ROWS = 4  # of the tiles that read weights in place, which need registers for widening them
+UNROLL = 4  # words per trip of the register tile's loop
+CHUNK = 32  # bytes of a FRACTAL_NZ row that lie together
+
+
+class Geometry(NamedTuple):
+    dtype: DType
+    dot: Dot
+    lanes: int
+    vectors: int  # across the register tile
+
+    @classmethod
+    def of(cls, target: Target, dtype: DType) -> "Geometry":
+        return cls(dtype, target.dot(dtype), target.lanes, target.registers // 8)
+
+    @property
+    def panel(self) -> int:
+        """Columns of the register tile, and so of a packed panel."""
+        return self.lanes * self.vectors
+
+    @property
+    def line(self) -> int:
+        """Elements in a cache line."""
+        return LINE // self.dtype.size
+
+    @property
+    def piece(self) -> int:
+        """Elements in a vector of words."""
+        return self.lanes * self.dot.depth
+
+    @property
+    def prefetches(self) -> int:
+        """Per trip of the register tile's loop: enough for two tiles to fetch as many bytes as their panel held."""
+        return max(UNROLL * self.dot.depth * self.panel // self.line // 2, 1)
+
+    @property
+    def slab(self) -> int:
+        """Words along K that the [K, N] direct tile takes in one pass: enough rows to stream, few enough to track."""
+        return 8 if self.dot.depth == 1 else 4
+
+    @property
+    def chains(self) -> int:
+        """Partial sums per output in the direct tiles.
+
+        The [N, K] tile has one per lane. The [K, N] tile keeps the same ones, so that both layouts round alike.
+        """
+        return 1 if self.dtype is INT8 else self.lanes
+
+    def strip(self, k_contiguous: bool) -> int:
+        """Columns packed at a time: whole panels, and whole cache lines."""
+        return self.panel if k_contiguous else max(self.panel, self.line)

@@ -1,0 +1,22 @@
+"""Chooses the kernels that serve CPU tensors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from moefuse.graph_ops.errors import ArgumentError, either, refusal
+
+BACKENDS = ("cpu", "portable")
+cpu_backend: ContextVar[str] = ContextVar("moefuse_backend", default="cpu")
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Inside the block, this thread's calls on CPU tensors run on the tuned "cpu" kernels or the "portable" ones."""
+    if name not in BACKENDS:
+        raise ArgumentError(refusal("use_backend", "name", f"is {name!r}", either(BACKENDS)))
+    token = cpu_backend.set(name)
+    try:
+        yield
+    finally:
+        cpu_backend.reset(token)
