@@ -13,7 +13,7 @@ from moefuse.kernels.cpu.threads import Driver
 from moefuse.kernels.cpu.tiles import TILE_ROWS, Geometry
 
 _ITEM_BYTES = 4 << 20
-_STREAMS = 4  # several at once read faster than one
+_STREAMS = 8  # several at once read faster than one
 _WORDS = 64
 _REPEATS = 2000
 
@@ -37,7 +37,6 @@ def read_bandwidth() -> float:
         with routine.loop(0, part, 64) as offset:
             for stream in range(_STREAMS):
                 line = args.memory + item * _ITEM_BYTES + stream * part + offset
-                (line + 2048).prefetch()
                 total.set(total.get() | line.load(I32, 16))
         routine.result.set(routine.result.get() + total.get().reduce("add").cast("sext", item.element))
     return len(memory) / _best_seconds(library, len(memory) // _ITEM_BYTES, memory.data_ptr())

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
@@ -24,6 +25,10 @@ class TensorSpec(NamedTuple):
     def stored_shape(self) -> tuple[int, ...]:
         """GE counts 4-bit elements; frameworks count the bytes that hold them."""
         return (*self.shape[:-1], self.shape[-1] // 2) if self.dtype.bits == 4 else self.shape
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.bits // 8
 
 
 @dataclass(frozen=True)

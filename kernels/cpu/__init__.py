@@ -5,7 +5,7 @@ from collections.abc import Callable
 from moefuse.graph_ops import Call
 
 from . import matmul, operands, swiglu
-from .launch import Kernel, Setting
+from .launch import Kernel, Setting, with_huge_pages
 from .targets import Target, current_target
 from .threads import share_openmp_threads
 
@@ -34,7 +34,7 @@ def prepare(call: Call, strides: dict[str, tuple[int, ...]], threads: int, targe
     """
     setting = Setting(call, strides, threads, target)
     kernel = _PLANNERS[call.operator.name](setting)
-    return kernel, set(strides) - setting.in_place
+    return with_huge_pages(kernel, call), set(strides) - setting.in_place
 
 
 __all__ = ["Kernel", "Target", "current_target", "prepare", "share_openmp_threads"]

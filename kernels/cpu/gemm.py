@@ -10,8 +10,8 @@ from typing import NamedTuple
 from moefuse.graph_ops.dtypes import INT8, DType
 
 from . import blocking, native
-from .blocking import COLUMN_UNIT, FEW_ROWS, ceil_div, padded_stride, round_up
-from .jobs import HEAD_SIZE, MAX_RING_SLOTS, SCATTER, SPLIT_K, SWIGLU, Epilogue, GemmJob, GemmPlan
+from .blocking import COLUMN_UNIT, ceil_div, padded_stride, round_up
+from .jobs import HEAD_SIZE, MAX_RING_SLOTS, SCATTER, SPLIT_K, SWIGLU, Epilogue, GemmPlan
 from .targets import Target
 from .threads import Driver
 from .tiles import CHUNK, DIRECT_ROWS, LINE, TILE_ROWS, WORD, Geometry
@@ -77,9 +77,9 @@ class Gemm:
         self._tiles = array("q", (routines.get(f"tile{rows}", 0) for rows in range(TILE_ROWS + 1)))
         self._directs = array("q", (routines.get(f"direct{rows}", 0) for rows in range(DIRECT_ROWS + 1)))
 
-        few_rows = 0 if layout.chunked or kind == SPLIT_K else FEW_ROWS
+        few_rows = 0 if layout.chunked or kind == SPLIT_K else blocking.few_rows(dtype is INT8, layout.k_contiguous)
         block_rows = min(blocking.BLOCK_ROWS, shape.slots)
-        block_words = blocking.FLOAT_BLOCK_WORDS if dtype is not INT8 else 256 if layout.k_contiguous else 64
+        block_words = blocking.block_words(dtype is INT8, layout.k_contiguous)
         strip = geometry.strip(layout.k_contiguous)
         scatter_columns = _scatter_columns(shape, threads, min(ceil_div(shape.slots, shape.groups), block_rows))
         widest = scatter_columns if kind == SCATTER else min(round_up(shape.columns, COLUMN_UNIT), blocking.MAX_COLUMNS)
@@ -93,7 +93,8 @@ class Gemm:
         regions = {
             "x_at": max(
                 direct_rows * blocking.direct_x_stride(shape.depth, geometry.dot.depth),
-                max(blocking.X_BYTES, block_rows * block_words * WORD) + block_rows * LINE,
+                blocking.X_BYTES,
+                block_rows * padded_stride(block_words * WORD),
             ),
             "sums_at": sums_size,
             "chains_at": 0 if layout.k_contiguous else geometry.chains * direct_rows * sums_stride,
@@ -142,9 +143,9 @@ class Gemm:
         self._is_empty = 0 in (shape.out_rows, shape.columns)
         self._scratch_size = ring_slots * ring_slot_size + threads * worker_size
 
-    def __call__(self, ends: Sequence[int], x: int, weight: int, out: int, **others: int) -> None:
+    def __call__(self, ends: Sequence[int], *addresses: int) -> None:
+        """The addresses are GemmJob's, in its order. Those left out at the end are absent."""
         if self._is_empty:
             return
         packed_ends = array("q", ends)
-        job = GemmJob(_address(self._plan), _address(packed_ends), x, weight, out, **others)
-        self._driver(job, self._threads, self._scratch_size)
+        self._driver((_address(self._plan), _address(packed_ends), *addresses), self._threads, self._scratch_size)

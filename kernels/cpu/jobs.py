@@ -96,12 +96,12 @@ class GemmJob(NamedTuple):
     x: int
     weight: int
     out: int
-    out_scale: int = 0
-    bias: int = 0
-    scale: int = 0
-    row_scale: int = 0
-    sources: int = 0  # int64 [slots]
-    targets: int = 0
+    bias: int
+    scale: int
+    row_scale: int
+    out_scale: int
+    sources: int  # int64 [slots]
+    targets: int
 
 
 class RowsJob(NamedTuple):

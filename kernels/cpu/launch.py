@@ -1,6 +1,8 @@
 """What every CPU kernel is given, and its ways of reaching the caller's memory."""
 
 import ctypes
+import mmap
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from math import prod
@@ -21,6 +23,7 @@ ItemLoop = Callable[[int, Sequence[int]], None]
 
 _PARALLEL_VALUES = 1 << 15  # below this, waking threads costs more than it saves
 _TASK_VALUES = 1 << 14
+_HUGE_PAGE = 2 << 20
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -54,9 +57,25 @@ class Setting:
         return run
 
 
+def with_huge_pages(kernel: Kernel, call: Call) -> Kernel:
+    """Asks Linux for huge pages under large outputs. Faulting in small ones can take longer than the kernel."""
+    large = [(at, out.nbytes) for at, out in enumerate(call.outputs, -len(call.outputs)) if out.nbytes >= 2 * _HUGE_PAGE]
+    if not large or sys.platform != "linux":
+        return kernel
+    madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(("madvise", ctypes.CDLL(None)))
+
+    def run(*addresses: int) -> None:
+        for at, size in large:
+            skipped = -addresses[at] % _HUGE_PAGE
+            madvise(addresses[at] + skipped, (size - skipped) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
+        kernel(*addresses)
+
+    return run
+
+
 def array_at(address: int, spec: TensorSpec) -> np.ndarray:
     """A view of a contiguous tensor whose dtype NumPy has."""
-    memory = (ctypes.c_char * (prod(spec.shape) * spec.dtype.size)).from_address(address)
+    memory = (ctypes.c_char * spec.nbytes).from_address(address)
     return np.ndarray(spec.shape, spec.dtype.name, memory if address else None)
 
 
@@ -71,5 +90,5 @@ def list_reader(spec: TensorSpec | None) -> Callable[[int], list[int]]:
 def zero_rows(address: int, spec: TensorSpec, rows: int, first: int) -> None:
     """Clears an output that consists of `rows` rows, from row `first` on."""
     if first < rows:
-        row_size = prod(spec.stored_shape) * spec.dtype.size // rows
+        row_size = spec.nbytes // rows
         ctypes.memset(address + first * row_size, 0, (rows - first) * row_size)

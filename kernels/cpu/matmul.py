@@ -37,7 +37,7 @@ def grouped_matmul(setting: Setting) -> Kernel:
     read = list_reader(args.group_list)
 
     def run(x: int, weight: int, bias: int, group_list: int, y: int) -> None:
-        gemm(group_ends(call, read(group_list)), x, weight, y, bias=bias)
+        gemm(group_ends(call, read(group_list)), x, weight, y, bias)
 
     return run
 
@@ -64,7 +64,7 @@ def grouped_matmul_swiglu_quant(setting: Setting) -> Kernel:
 
     def run(x: int, weight: int, weight_scale: int, x_scale: int, group_list: int, y: int, y_scale: int) -> None:
         ends = group_ends(call, read(group_list))
-        gemm(ends, x, weight, y, out_scale=y_scale, scale=weight_scale, row_scale=x_scale)
+        gemm(ends, x, weight, y, 0, weight_scale, x_scale, y_scale)
         zero_rows(y, y_spec, rows, ends[-1])
         zero_rows(y_scale, scale_spec, rows, ends[-1])
 
@@ -79,7 +79,7 @@ def npu_quant_gmm(setting: Setting) -> Kernel:
 
     def run(x: int, weight: int, scale: int, _: int, token_scale: int, bias: int, group_list: int, y: int) -> None:
         ends = group_ends(call, read(group_list))
-        gemm(ends, x, weight, y, bias=bias, scale=scale, row_scale=token_scale)
+        gemm(ends, x, weight, y, bias, scale, token_scale)
         zero_rows(y, out, out.shape[0], ends[-1])
 
     return run
@@ -99,7 +99,7 @@ def grouped_matmul_with_routing(setting: Setting) -> Kernel:
     def run(x: int, weight: int, ecounts: int, indices: int, scale: int, scale2: int, y: int) -> None:
         slots = routed_slots(call, read(ecounts), array_at(indices, args.indices).astype(np.int64))
         sources, targets = (0 if rows is None else rows.ctypes.data for rows in (slots.sources, slots.targets))
-        gemm(slots.ends, x, weight, y, scale=scale, row_scale=scale2, sources=sources, targets=targets)
+        gemm(slots.ends, x, weight, y, 0, scale, scale2, 0, sources, targets)
         if up:
             zero_rows(y, out, out.shape[0], slots.ends[-1])
 

@@ -49,8 +49,12 @@ class Target:
         return "avx2" in self.features and not self.emulated
 
     @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
     def converts_float16(self) -> bool:
-        return self.has_x86_vectors or self.triple.startswith(("aarch64", "arm64"))
+        return self.has_x86_vectors or self.is_arm
 
 
 _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi2")

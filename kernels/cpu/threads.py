@@ -58,12 +58,13 @@ def _run_on_pool(run: Callable[[int], None], memory: "_Memory", threads: int) ->
 class _Memory:
     def __init__(self, size: int) -> None:
         self.size, block = size, np.empty(size + LINE, np.uint8)
-        self.bytes = block[-block.ctypes.data % LINE :]
-        self.address = self.bytes.ctypes.data
+        aligned = block[-block.ctypes.data % LINE :]
+        self.bytes, self.address = aligned.data, aligned.ctypes.data
 
 
 @cache
 def _job_layout(fields: int) -> struct.Struct:
+    """Zeros follow the fields."""
     count = len(HEADER_FIELDS) + fields
     return struct.Struct(f"{count}q{JOB_SIZE - 8 * count}x")
 
@@ -78,7 +79,7 @@ class Driver:
         memory = _local.__dict__.pop("memory", None)
         if memory is None or memory.size < JOB_SIZE + scratch_size:
             memory = _Memory(JOB_SIZE + scratch_size)
-        _job_layout(len(job)).pack_into(memory.bytes.data, 0, 0, 0, threads, memory.address + JOB_SIZE, *job)
+        _job_layout(len(job)).pack_into(memory.bytes, 0, 0, 0, threads, memory.address + JOB_SIZE, *job)
         if threads == 1:
             self._run(memory.address)
         elif _openmp is not None:

@@ -41,4 +41,8 @@ def split_arguments(operator: Operator, args: tuple[Any, ...]) -> tuple[tuple[An
 
 
 def bind(operator: Operator, specs: Sequence[TensorSpec | None], attrs: Sequence[Any]) -> Call:
-    return operator.bind(specs, [own_dtype(value) if isinstance(value, torch.dtype) else value for value in attrs])
+    values = [
+        attr.kind(value) if attr.kind is not DType else None if value is None else own_dtype(value)
+        for attr, value in zip(operator.attrs, attrs, strict=True)
+    ]
+    return operator.bind(specs, values)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from moefuse import graph_ops
 
-from . import autograd as _autograd  # noqa: F401  (registers the operators and their gradients)
-from .arguments import Integers, as_tensor, caller
+from .arguments import Integers, as_tensor
+from .dispatch import caller
 from .splitting import split_groups, splits
 
 __all__ = [
@@ -152,7 +152,7 @@ def grouped_matmul_with_routing(
 ) -> Tensor:
     """Grouped matmul that gathers each token's row for its experts ("up"), or sums their rows per token ("down")."""
     name = "grouped_matmul_with_routing"
-    routes = as_tensor(name, "ecounts", ecounts, torch.int32), as_tensor(name, "indices", indices, torch.int32)
+    routes = as_tensor(name, "ecounts", ecounts, "int32"), as_tensor(name, "indices", indices, "int32")
     options = (top_k, mode, transpose_b, out_dtype, weight_format, routing, strict)
     return _CALL[name](x, weight, *routes, scale, scale2, *options)
 

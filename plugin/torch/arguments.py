@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moefuse.graph_ops import ArgumentTypeError, DType, Operator
+from moefuse.graph_ops import ArgumentError, ArgumentTypeError, DType, Operator
 from moefuse.graph_ops.errors import refusal
-from moefuse.kernels.portable.bridge import op_name
 
 Integers = Tensor | Sequence[int] | np.ndarray
 
@@ -23,53 +22,38 @@ _ACCEPTED: dict[type, tuple[tuple[type, ...], str]] = {
 }
 
 
-def _wrong_type(operator: str, argument: str, value: Any, fits: str) -> ArgumentTypeError:
-    return ArgumentTypeError(refusal(operator, argument, f"is of type {type(value).__name__}", fits))
-
-
-def as_tensor(operator: str, argument: str, values: Any, dtype: torch.dtype = torch.int64) -> Any:
+def as_tensor(operator: str, argument: str, values: Any, dtype: str = "int64") -> Any:
     """Makes a tensor of a list of integers. Anything else is left for the operator to judge."""
     if isinstance(values, Tensor) or not isinstance(values, (list, tuple, range, np.ndarray)):
         return values
     if torch.compiler.is_compiling():
-        return torch.tensor(values, dtype=dtype) if len(values) == 0 else torch.as_tensor(values)
-    fits = f"integers that fit {str(dtype).removeprefix('torch.')}, in rows of equal length"
+        traced = torch.as_tensor(values) if isinstance(values, np.ndarray) else torch.tensor(values)
+        return traced if traced.is_floating_point() and len(values) else traced.to(getattr(torch, dtype))
     try:
-        given = torch.tensor(values, device="cpu")
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise ArgumentTypeError(refusal(operator, argument, f"cannot be read ({error})", fits)) from None
-    if given.dtype == dtype:
-        return given
-    tensor = given.to(dtype)
-    if given.numel() and (given.is_floating_point() or given.dtype == torch.bool or not torch.equal(tensor, given)):
-        raise ArgumentTypeError(refusal(operator, argument, f"holds {given.dtype} values", fits))
-    return tensor
+        given = np.asarray(values)
+    except ValueError:
+        raise ArgumentError(refusal(operator, argument, "is ragged", "rows of equal length")) from None
+    if given.size and given.dtype.kind not in "iu":
+        raise ArgumentTypeError(refusal(operator, argument, f"holds {given.dtype} values", "integers"))
+    narrowed = given.astype(dtype)
+    if given.dtype != dtype and (narrowed != given).any():
+        raise ArgumentError(refusal(operator, argument, f"holds {given[narrowed != given][0]}", f"values that fit {dtype}"))
+    return torch.from_numpy(narrowed)
 
 
-def caller(operator: Operator) -> Callable[..., Any]:
-    """Calls the torch operator, but raises this package's errors for arguments of the wrong Python type."""
-    op, name = getattr(torch.ops.moefuse, op_name(operator)).default, operator.name
+def type_checker(operator: Operator) -> Callable[[tuple[Any, ...]], None]:
+    """Raises this package's errors for arguments of the wrong Python type, where torch would raise RuntimeError."""
+    name, first = operator.name, operator.inputs[0].name
     expected = (
         *((t.name, (Tensor, type(None)), "a tensor or a list" if t.listable else "a tensor") for t in operator.inputs),
         *((attr.name, *_ACCEPTED[attr.kind]) for attr in operator.attrs),
     )
-    first = operator.inputs[0].name
 
     def check(args: tuple[Any, ...]) -> None:
         if args[0] is None:  # torch would find no device to dispatch to
             raise ArgumentTypeError(refusal(name, first, "is None", "a tensor"))
         for (argument, accepted, fits), value in zip(expected, args, strict=True):
             if not isinstance(value, accepted):
-                raise _wrong_type(name, argument, value, fits) from None
+                raise ArgumentTypeError(refusal(name, argument, f"is of type {type(value).__name__}", fits))
 
-    def call(*args: Any) -> Any:
-        if torch.compiler.is_compiling():
-            check(args)
-            return op(*args)
-        try:
-            return op(*args)
-        except RuntimeError:
-            check(args)
-            raise
-
-    return call
+    return check

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from moefuse.graph_ops import (
     GROUPED_MATMUL,
@@ -24,6 +25,11 @@ ops = torch.ops.moefuse
 
 # Takes the call's arguments, the names of those that need a gradient, and the output's gradient.
 Formula = Callable[[SimpleNamespace, set[str], Tensor], dict[str, Tensor]]
+
+
+def tracks_gradients(args: tuple[Any, ...]) -> bool:
+    # Forward mode counts, so that torch refuses it instead of dropping the tangents.
+    return (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)) or forward_ad._current_level >= 0
 
 
 def _weight_gradient(x: Tensor, grad: Tensor, transposed: bool, group_list: Tensor, group_list_type: int = 0) -> Tensor:
@@ -123,9 +129,9 @@ def _register(operator: Operator, formula: Formula, applies: Callable[[SimpleNam
             found = {} if grads[-1] is None else formula(args, needed, grads[-1])
             return tuple(found.get(name) if name in needed else None for name in names)
 
-    # torch.library.register_autograd would do, but it costs more than a small call's kernel.
+    # torch.library.register_autograd cannot leave some calls out, as W8A8 needs.
     def kernel(keys: torch.DispatchKeySet, *args: Any) -> Any:
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+        if tracks_gradients(args):
             args += operator.defaults[len(args) :]
             if applies(SimpleNamespace(**dict(zip(names, args, strict=True)))):
                 return Gradient.apply(*args)
@@ -135,7 +141,7 @@ def _register(operator: Operator, formula: Formula, applies: Callable[[SimpleNam
     LIBRARY.impl(op, kernel, "Autograd", with_keyset=True)
 
 
-_FORMULAS: dict[Operator, tuple[Any, ...]] = {
+FORMULAS: dict[Operator, tuple[Any, ...]] = {
     GROUPED_MATMUL: (_grouped_matmul,),
     GROUPED_MATMUL_SPLIT_K: (_split_k,),
     GROUPED_MATMUL_WITH_ROUTING: (_with_routing, lambda args: args.out_dtype is None),
@@ -143,7 +149,7 @@ _FORMULAS: dict[Operator, tuple[Any, ...]] = {
 }
 
 for _operator in OPERATORS:
-    if _operator in _FORMULAS:
-        _register(_operator, *_FORMULAS[_operator])
+    if _operator in FORMULAS:
+        _register(_operator, *FORMULAS[_operator])
     else:
         LIBRARY.impl(op_name(_operator), torch.library.fallthrough_kernel, "Autograd")

@@ -41,7 +41,7 @@ def _spelled_out(geometry: Geometry, sums: Value, weights: Value, x: Value) -> V
     return sums + sum(others, first)
 
 
-def accumulate(geometry: Geometry, sums: Value, weights: Value, x: Value) -> Value:
+def _dot(geometry: Geometry, sums: Value, weights: Value, x: Value) -> Value:
     routine, dot, kind = sums.routine, geometry.dot, sums.ir.type
     target, bits = routine.target, 32 * geometry.lanes
     if dot is FMA:
@@ -60,12 +60,28 @@ def accumulate(geometry: Geometry, sums: Value, weights: Value, x: Value) -> Val
     return sums + routine.call(name, kind, weights.view(I16), x.view(I16))
 
 
+def accumulate(geometry: Geometry, sums: Value, weights: Value, x: Value) -> Value:
+    total = _dot(geometry, sums, weights, x)
+    # LLVM would regroup plain integer additions into trees, which need more registers than a tile leaves.
+    return total.pinned() if geometry.dot is INT16_DOT else total
+
+
 def interleave(rows: Sequence[Value]) -> Value:
     """Element 0 of every row, then element 1 of every row, and so on."""
     if len(rows) == 1:
         return rows[0]
     even, odd = interleave(rows[::2]), interleave(rows[1::2])
     return even.shuffle([lane + half * even.lanes for lane in range(even.lanes) for half in (0, 1)], odd)
+
+
+def column_operands(geometry: Geometry, rows: Sequence[Value]) -> list[Value]:
+    """Vectors of words, a column in each lane, from as many rows of a [K, N] weight as a word holds."""
+    if geometry.dot is not INT16_DOT or geometry.lanes != 8:
+        return operands(geometry, interleave(rows))
+    # Left alone, LLVM interleaves whole 256-bit registers, at twice the cost.
+    low, high = rows
+    picks = ([first + lane // 2 + lane % 2 * low.lanes for lane in range(16)] for first in range(0, low.lanes, 8))
+    return [operands(geometry, low.shuffle(pick, high).pinned())[0] for pick in picks]
 
 
 def _exchange(a: Value, b: Value, distance: int) -> tuple[Value, Value]:

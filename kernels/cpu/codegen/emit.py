@@ -124,6 +124,15 @@ class Value:
     def multiply_add(self, factor: Value | float, addend: Value | float) -> Value:
         return self.routine.overloaded("fmuladd", self, self.like(factor), self.like(addend))
 
+    def pinned(self) -> Value:
+        """The same vector, hidden from the optimiser and kept in program order."""
+        target = self.routine.target
+        if target.emulated:
+            return self
+        constraints = f"={'w' if target.is_arm else 'v' if target.lanes == 16 else 'x'},0"
+        signature = ir.FunctionType(self.ir.type, [self.ir.type])
+        return self._wrap(self.builder.asm(signature, "", constraints, [self.ir], side_effect=True))
+
     def view(self, element: ir.Type) -> Value:
         """The same bits as another element type."""
         lanes = self.lanes and self.lanes * size_of(self.element) // size_of(element)

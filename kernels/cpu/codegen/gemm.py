@@ -9,7 +9,7 @@ from moefuse.graph_ops.dtypes import DType
 
 from ..targets import Target
 from ..tiles import CHUNK, DIRECT_ROWS, LINE, TILE_ROWS, UNROLL, WORD, Geometry
-from .dots import accumulate, interleave, operands, sum_lanes, sum_type, transpose
+from .dots import accumulate, column_operands, operands, sum_lanes, sum_type, transpose
 from .emit import I32, I64, PTR, Library, Routine, Span, Value, Variable, concatenate
 from .numerics import STORED
 
@@ -35,6 +35,7 @@ def _widen_row(library: Library, geometry: Geometry) -> None:
         total = Variable(routine.constant(0, I32, geometry.lanes))
 
         def convert(span: Span) -> None:
+            (source + (span.start + count) * geometry.dtype.size).prefetch(2)  # the next call on this row
             stored = span.load(source, STORED[geometry.dtype])
             for index, operand in enumerate(operands(geometry, stored, are_weights=False)):
                 (words + (span.start / geometry.dot.depth + index * geometry.lanes) * WORD).store(operand)
@@ -69,7 +70,7 @@ def _pack(library: Library, geometry: Geometry, k_contiguous: bool, chunked: boo
         with routine.loop(0, words) as word:
             for first in range(0, strip, count):
                 rows = [load(word * depth + k, routine.constant(first), count) for k in range(depth)]
-                for index, operand in enumerate(operands(geometry, interleave(rows))):
+                for index, operand in enumerate(column_operands(geometry, rows)):
                     panel, column = divmod(first + index * lanes, geometry.panel)
                     (panels + (words * panel + word) * step + column * WORD).store(operand)
 
@@ -158,7 +159,7 @@ def _direct_along_n(library: Library, geometry: Geometry, rows: int) -> None:
                 sums = [[Variable(place.load(kind, lanes)) for place in row] for row in places]
                 for word in range(geometry.slab):
                     stored = [(line + first * size).load(element, run) for line in lines[word * depth :][:depth]]
-                    weights = operands(geometry, interleave(stored))
+                    weights = column_operands(geometry, stored)
                     for row in range(rows):
                         scalar = x + x_stride * row + word * geometry.chains * WORD
                         _add_products(geometry, sums[row], weights, _broadcast(geometry, scalar))

@@ -101,11 +101,11 @@ def _worker(address: int) -> None:
     if plan.kind == SCATTER:
         _scatter(plan, job, address, scratch)
         return
-    total_cost = 0
+    cost_left = 0
     for group in range(plan.groups):
         start, end = _group_rows(plan, job, group)
-        total_cost += row_cost(end - start) if end > start else 0
-    shortest_run = 2 * COLUMN_UNIT if plan.k_contiguous else STREAM_BYTES // plan.size
+        cost_left += row_cost(end - start) if end > start else 0
+    stream_columns = COLUMN_UNIT if plan.k_contiguous else STREAM_BYTES // plan.size
     stride = plan.columns * plan.out_size
     drawn, task, number = fetch_add(address + NEXT_TASK, 1), 0, 0
     for group in range(plan.groups):
@@ -115,7 +115,7 @@ def _worker(address: int) -> None:
         step = task_rows(end - start)
         for row in steps(start, end, step):
             rows = min(step, end - row)
-            width = task_columns(rows, rows * (2 if plan.kind == SWIGLU else 1), plan.columns, total_cost, job.threads, shortest_run)
+            width = task_columns(rows, rows * (2 if plan.kind == SWIGLU else 1), plan.columns, cost_left, job.threads, stream_columns)
             for column in steps(0, plan.columns, width):
                 if task == drawn:
                     columns = min(width, plan.columns - column)
@@ -127,6 +127,7 @@ def _worker(address: int) -> None:
                     drawn = fetch_add(address + NEXT_TASK, 1)
                 task += 1
             number += 1
+            cost_left -= row_cost(rows)
 
 
 def generate() -> str:

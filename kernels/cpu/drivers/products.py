@@ -49,10 +49,10 @@ def _weight_at(plan: Plan, block: BlockArgument, k: int, column: int) -> int:
 
 
 @compiled
-def _widen(plan: Plan, job: Job, scratch: int, block: BlockArgument, k: int, depth: int, stride: int) -> None:
+def _widen(plan: Plan, job: Job, scratch: int, block: BlockArgument, k: int, depth: int, out: int, stride: int) -> None:
     for row in range(block.rows):
         source = block.x + (indexed(job.sources, block.first_row + row) * plan.depth + k) * plan.size
-        correction = invoke(plan.widen_row, (source, depth, scratch + plan.x_at + row * stride))
+        correction = invoke(plan.widen_row, (source, depth, out + row * stride))
         place = scratch + CORRECTIONS_AT + 8 * row
         store(place, correction + (load(place) if k else 0))
 
@@ -71,7 +71,7 @@ def _direct_along_k(plan: Plan, x: int, x_stride: int, block: BlockArgument) -> 
 
 @compiled
 def _direct_along_n(plan: Plan, scratch: int, x_stride: int, block: BlockArgument) -> None:
-    tile_rows, words = even_part(block.rows, DIRECT_ROWS, 1), ceil_div(block.depth, plan.dot_depth)
+    tile, words = load(plan.directs + 8 * block.rows), ceil_div(block.depth, plan.dot_depth)
     weight, stride, step = _weight_at(plan, block, 0, 0), block.sums_stride, plan.slab * plan.chains
     chains, chain_stride = scratch + plan.chains_at, block.rows * stride
     memset(chains, 0, plan.chains * chain_stride)
@@ -86,10 +86,8 @@ def _direct_along_n(plan: Plan, scratch: int, x_stride: int, block: BlockArgumen
                 store(scratch + ADDRESSES_AT + 8 * index, address)
             following = word + step if word + step < words else chain + 1
             ahead = (following - word) * plan.dot_depth * plan.row_stride
-            for row in steps(0, block.rows, tile_rows):
-                tile = load(plan.directs + 8 * min(tile_rows, block.rows - row))
-                x, sums = scratch + plan.x_at + row * x_stride + word * WORD, chains + chain * chain_stride + row * stride
-                invoke(tile, (x, x_stride, scratch + ADDRESSES_AT, ahead, block.columns, sums, stride))
+            x, sums = scratch + plan.x_at + word * WORD, chains + chain * chain_stride
+            invoke(tile, (x, x_stride, scratch + ADDRESSES_AT, ahead, block.columns, sums, stride))
     for row in range(block.rows):
         invoke(plan.sum_chains, (chains + row * stride, chain_stride, block.columns, block.sums + row * stride))
 
@@ -130,15 +128,25 @@ def _aim_prefetch(plan: Plan, cursor: int, block: BlockArgument, k: int, depth: 
 
 
 @compiled
+def _multiply_panel(
+    plan: Plan, cursor: int, block: BlockArgument, x: int, x_stride: int, panel: int, words: int, sums: int, started: int
+) -> None:
+    tiles = ceil_div(block.rows, TILE_ROWS)
+    short, taller = divmod(block.rows, tiles)  # tiles of nearly equal height: a very low one would idle the pipes
+    for tile in range(tiles):
+        rows = short + (tile < taller)
+        invoke(load(plan.tiles + 8 * rows), (x, x_stride, panel, words, sums, block.sums_stride, started, cursor))
+        x, sums = x + rows * x_stride, sums + rows * block.sums_stride
+
+
+@compiled
 def _packed(plan: Plan, job: Job, scratch: int, block: BlockArgument) -> None:
     step = plan.block_words * plan.dot_depth
+    x_stride = padded_stride(plan.block_words * WORD)
     # Walk the weights in long runs: along K where it is contiguous, else along N.
-    reach = step * max(X_BYTES // (block.rows * plan.block_words * WORD), 1) if plan.k_contiguous else step
-    x_stride = padded_stride(reach // plan.dot_depth * WORD)
-    tile_rows = even_part(block.rows, TILE_ROWS, 1)
+    reach = step * max(X_BYTES // (block.rows * x_stride), 1) if plan.k_contiguous else step
     for first_k in steps(0, block.depth, reach):
         depth = min(reach, block.depth - first_k)
-        _widen(plan, job, scratch, block, first_k, depth, x_stride)
         next_depth = min(reach, block.depth - first_k - depth)
         if not plan.k_contiguous:
             _aim_prefetch(plan, scratch, block, first_k + depth, next_depth, 0, block.columns)
@@ -149,13 +157,13 @@ def _packed(plan: Plan, job: Job, scratch: int, block: BlockArgument) -> None:
                 _aim_prefetch(plan, scratch, block, first_k + depth, next_depth, 0, plan.strip)
             for k in steps(0, depth, step):
                 words = _pack(plan, scratch, block, first_k + k, min(step, depth - k), column)
-                x = scratch + plan.x_at + k // plan.dot_depth * WORD
+                x = scratch + plan.x_at + k // step * block.rows * x_stride
+                if column == 0:
+                    _widen(plan, job, scratch, block, first_k + k, min(step, depth - k), x, x_stride)
                 for part in steps(0, min(plan.strip, block.columns - column), plan.panel):
                     panel = scratch + plan.panels_at + part * words * WORD
-                    for row in steps(0, block.rows, tile_rows):
-                        tile = load(plan.tiles + 8 * min(tile_rows, block.rows - row))
-                        sums = block.sums + row * block.sums_stride + (column + part) * WORD
-                        invoke(tile, (x + row * x_stride, x_stride, panel, words, sums, block.sums_stride, first_k + k, scratch))
+                    sums = block.sums + (column + part) * WORD
+                    _multiply_panel(plan, scratch, block, x, x_stride, panel, words, sums, first_k + k)
 
 
 @compiled
@@ -168,7 +176,7 @@ def multiply(plan: Plan, job: Job, scratch: int, block: BlockArgument) -> None:
         _packed(plan, job, scratch, block)
     else:
         x_stride = direct_x_stride(block.depth, plan.dot_depth)
-        _widen(plan, job, scratch, block, 0, block.depth, x_stride)
+        _widen(plan, job, scratch, block, 0, block.depth, scratch + plan.x_at, x_stride)
         if plan.k_contiguous:
             _direct_along_k(plan, scratch + plan.x_at, x_stride, block)
         else:

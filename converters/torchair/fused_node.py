@@ -1,0 +1,46 @@
+"""Runs one of moefuse's own GE nodes, and holds it to its definition as GE's inference would."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moefuse.graph_ops import Call, DType, Operator
+from moefuse.kernels.portable.bridge import op_name, spec_of, torch_dtype
+
+from .nodes import LowBitTensor
+from .protobuf import attributes, ge_dtype
+
+
+class FusedNode:
+    def __init__(self, operator: Operator, node: Any) -> None:
+        self._operator, self._node = operator, node
+        self._op = getattr(torch.ops.moefuse, op_name(operator)).default
+        given = attributes(node)
+        self._expect("inputs", [desc.name for desc in node.input_desc], [tensor.name for tensor in operator.inputs])
+        self._expect("outputs", [desc.name for desc in node.output_desc], list(operator.outputs))
+        self._expect("attributes", sorted(given), sorted(attr.name for attr in operator.attrs))
+        self._attrs = [attr.from_ge(given[attr.name]) for attr in operator.attrs]
+        self._torch_attrs = [torch_dtype(value) if isinstance(value, DType) else value for value in self._attrs]
+        self._latest: tuple[Any, Call] | None = None
+
+    def _expect(self, what: str, found: Any, defined: Any) -> None:
+        if found != defined:
+            raise RuntimeError(f"GE node {self._node.name} has {what} {found}; its definition gives {defined}")
+
+    def _infer(self, tensors: tuple[Tensor | None, ...]) -> Call:
+        signature, latest = [tensor is not None and (tensor.shape, tensor.dtype) for tensor in tensors], self._latest
+        if latest is None or latest[0] != signature:
+            call = self._operator.bind([spec_of(tensor) for tensor in tensors], self._attrs)
+            declared = [ge_dtype(desc) for desc in self._node.output_desc]
+            self._expect("output dtypes", declared, [out.dtype.ge for out in call.outputs])
+            self._latest = latest = signature, call
+        return latest[1]
+
+    def __call__(self, *tensors: Tensor | None) -> Any:
+        specs = self._infer(tensors).outputs
+        result = self._op(*tensors, *self._torch_attrs)
+        outputs = result if len(specs) > 1 else [result]
+        self._expect("output shapes", [out.shape for out in outputs], [spec.stored_shape for spec in specs])
+        values = [LowBitTensor(out, *spec) if spec.dtype.storage else out for out, spec in zip(outputs, specs, strict=True)]
+        return values if len(values) > 1 else values[0]

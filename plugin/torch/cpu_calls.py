@@ -1,0 +1,45 @@
+"""Runs the tuned kernels on CPU tensors."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moefuse.graph_ops import Operator, TensorSpec
+from moefuse.kernels import cpu
+from moefuse.kernels.portable.bridge import bind, own_dtype, torch_dtype
+
+Result = Tensor | tuple[Tensor, ...]
+
+_CPU = torch.device("cpu")
+_PLANS = 4096  # distinct shapes whose checks and plans are remembered
+
+cpu.share_openmp_threads(torch._C.__file__)
+
+
+@lru_cache(_PLANS)
+def _plan(
+    operator: Operator, threads: int, target: cpu.Target, attrs: tuple[Any, ...], *layouts: Any
+) -> Callable[[Sequence[Any]], Result]:
+    """Does once all that depends only on shapes, strides, dtypes and attributes."""
+    call = bind(operator, [layout and TensorSpec(tuple(layout[0]), own_dtype(layout[1])) for layout in layouts], attrs)
+    names = [tensor.name for tensor in operator.inputs]
+    strides = {name: layout[2] for name, layout in zip(names, layouts, strict=True) if layout and layout[2]}
+    kernel, to_copy = cpu.prepare(call, strides, threads, target)
+    allocations = [(out.stored_shape, torch_dtype(out.dtype)) for out in call.outputs]
+
+    def run(tensors: Sequence[Any]) -> Result:
+        if to_copy:
+            tensors = [t.contiguous() if name in to_copy else t for name, t in zip(names, tensors, strict=True)]
+        outputs = [torch.empty(shape, dtype=dtype, device=_CPU) for shape, dtype in allocations]
+        kernel(*[0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, *outputs)])
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    return run
+
+
+def run_on_cpu(operator: Operator, tensors: Sequence[Tensor | None], attrs: tuple[Any, ...]) -> Result:
+    layouts = [None if t is None else (t.shape, t.dtype, None if t.is_contiguous() else t.stride()) for t in tensors]
+    return _plan(operator, torch.get_num_threads(), cpu.current_target(), attrs, *layouts)(tensors)
