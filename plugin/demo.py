@@ -84,7 +84,9 @@ def show_layer(router: Tensor, gate_up: Tensor, down: Tensor, top_k: int, x: Ten
     stored = str(down.dtype).removeprefix("torch.")
     plain = {f"torch {stored}": partial(_plain_torch, layer, gate_up, down), "torch float32": in_float32}
     runs = {"eager": layer, "GE graph": compiled, **plain}
-    print(f"\nMedian ms; plain torch is torch._grouped_mm\n{'tokens':>6}", *(f"{name:>15}" for name in runs), "  speed-up")
+    print(
+        f"\nMedian ms; plain torch is torch._grouped_mm\n{'tokens':>6}", *(f"{name:>15}" for name in runs), "  speed-up"
+    )
     for batches in (list(x[:32].split(1)), [x] * 3):
         compiled(batches[0])
         times = _median_milliseconds(runs, batches)
@@ -101,4 +103,6 @@ def run_demo() -> bool:
         return (torch.randn(shape, generator=generator) / shape[-1] ** 0.5).bfloat16()
 
     x = torch.randn(tokens, hidden, generator=generator).bfloat16()
-    return show_layer(weights(experts, hidden), weights(experts, 2 * width, hidden), weights(experts, hidden, width), top_k, x)
+    return show_layer(
+        weights(experts, hidden), weights(experts, 2 * width, hidden), weights(experts, hidden, width), top_k, x
+    )

@@ -42,5 +42,7 @@ class FusedNode:
         result = self._op(*tensors, *self._torch_attrs)
         outputs = result if len(specs) > 1 else [result]
         self._expect("output shapes", [out.shape for out in outputs], [spec.stored_shape for spec in specs])
-        values = [LowBitTensor(out, *spec) if spec.dtype.storage else out for out, spec in zip(outputs, specs, strict=True)]
+        values = [
+            LowBitTensor(out, *spec) if spec.dtype.storage else out for out, spec in zip(outputs, specs, strict=True)
+        ]
         return values if len(values) > 1 else values[0]

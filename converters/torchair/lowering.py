@@ -71,5 +71,8 @@ def refuse_data_dependent_splits(graph: torch.fx.Graph) -> None:
     matmul = torch.ops.moefuse.grouped_matmul_unsplit.default
     for split in graph.find_nodes(op="call_method", target="split_with_sizes"):
         if split.all_input_nodes[0].target is matmul and free_unbacked_symbols(split.meta["example_value"]):
-            came, fits = "is 0 or 1 with a tensor group_list", "2 or 3 inside a GE graph, or a Python list as group_list"
+            came, fits = (
+                "is 0 or 1 with a tensor group_list",
+                "2 or 3 inside a GE graph, or a Python list as group_list",
+            )
             raise ArgumentError(refusal("grouped_matmul", "split_item", came, fits))

@@ -76,7 +76,9 @@ def _index(x: Tensor, *indices: Tensor, indices_mask: list[int]) -> Tensor:
 def _slice(x: Tensor, begin: Tensor, end: Tensor, axes: Tensor | None, strides: Tensor | None) -> Tensor:
     picks, count = [slice(None)] * x.dim(), begin.numel()
     steps = [1] * count if strides is None else _ints(strides)
-    for axis, *bounds in zip(range(count) if axes is None else _ints(axes), _ints(begin), _ints(end), steps, strict=True):
+    for axis, *bounds in zip(
+        range(count) if axes is None else _ints(axes), _ints(begin), _ints(end), steps, strict=True
+    ):
         picks[axis] = slice(*bounds)
     return x[tuple(picks)]
 
@@ -204,7 +206,9 @@ NODES: dict[str, Node] = {
     # Matmuls
     "MatMul": _node(_matmul),
     "MatMulV2": _node(_matmul, offset_x=0),
-    "BatchMatMul": _node(lambda a, b, adj_x1=False, adj_x2=False: _matmul(a, b, transpose_x1=adj_x1, transpose_x2=adj_x2)),
+    "BatchMatMul": _node(
+        lambda a, b, adj_x1=False, adj_x2=False: _matmul(a, b, transpose_x1=adj_x1, transpose_x2=adj_x2)
+    ),
 }
 
 

@@ -59,10 +59,14 @@ class Setting:
 
 def with_huge_pages(kernel: Kernel, call: Call) -> Kernel:
     """Asks Linux for huge pages under large outputs. Faulting in small ones can take longer than the kernel."""
-    large = [(at, out.nbytes) for at, out in enumerate(call.outputs, -len(call.outputs)) if out.nbytes >= 2 * _HUGE_PAGE]
+    large = [
+        (at, out.nbytes) for at, out in enumerate(call.outputs, -len(call.outputs)) if out.nbytes >= 2 * _HUGE_PAGE
+    ]
     if not large or sys.platform != "linux":
         return kernel
-    madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(("madvise", ctypes.CDLL(None)))
+    madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
+        ("madvise", ctypes.CDLL(None))
+    )
 
     def run(*addresses: int) -> None:
         for at, size in large:

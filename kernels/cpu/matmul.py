@@ -25,7 +25,9 @@ def _layout(setting: Setting, transposed: bool) -> WeightLayout:
     return WeightLayout(k_contiguous, expert_stride, n_stride if k_contiguous else k_stride)
 
 
-def _gemm(setting: Setting, layout: WeightLayout, epilogue: Epilogue, slots: int | None = None, **options: float) -> Gemm:
+def _gemm(
+    setting: Setting, layout: WeightLayout, epilogue: Epilogue, slots: int | None = None, **options: float
+) -> Gemm:
     args, (out_rows, columns) = setting.call.args, setting.call.outputs[0].shape
     shape = GemmShape(args.weight.shape[0], out_rows if slots is None else slots, args.x.shape[1], columns, out_rows)
     return Gemm(setting.target, setting.threads, args.x.dtype, shape, layout, epilogue, **options)

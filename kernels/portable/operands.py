@@ -21,7 +21,10 @@ def dynamic_quant(call: Call, x: Tensor) -> list[Tensor]:
 
 
 def quantize_weight(call: Call, weight: Tensor) -> list[Tensor]:
-    y, scale = weight.new_empty(weight.shape, dtype=torch.int8), weight.new_empty(call.outputs[1].shape, dtype=torch.float32)
+    y, scale = (
+        weight.new_empty(weight.shape, dtype=torch.int8),
+        weight.new_empty(call.outputs[1].shape, dtype=torch.float32),
+    )
     for expert, matrix in enumerate(weight):  # one at a time, to keep the float32 image small
         y.mT[expert], scale[expert] = quantise_last_dim(matrix.T)
     return [y, scale]

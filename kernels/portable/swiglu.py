@@ -116,7 +116,9 @@ def swiglu_group_quant(
     return [_as_output(call, 0, _look_up(hifloat8_codes(), keys)), scales, origin]
 
 
-def dequantize(call: Call, y: Tensor, y_scale: Tensor, group_index: Tensor | None, scale: Tensor | None) -> list[Tensor]:
+def dequantize(
+    call: Call, y: Tensor, y_scale: Tensor, group_index: Tensor | None, scale: Tensor | None
+) -> list[Tensor]:
     mode, dtype, width = call.args.quant_mode, quantised_dtype(call.args), call.outputs[0].shape[-1]
     groups, codes = _group_of_rows(call, group_index, y.device), y.view(torch.uint8)
     if dtype.bits == 4:

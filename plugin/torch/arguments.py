@@ -37,7 +37,9 @@ def as_tensor(operator: str, argument: str, values: Any, dtype: str = "int64") -
         raise ArgumentTypeError(refusal(operator, argument, f"holds {given.dtype} values", "integers"))
     narrowed = given.astype(dtype)
     if given.dtype != dtype and (narrowed != given).any():
-        raise ArgumentError(refusal(operator, argument, f"holds {given[narrowed != given][0]}", f"values that fit {dtype}"))
+        raise ArgumentError(
+            refusal(operator, argument, f"holds {given[narrowed != given][0]}", f"values that fit {dtype}")
+        )
     return torch.from_numpy(narrowed)
 
 

@@ -69,7 +69,9 @@ def _with_routing(args: SimpleNamespace, needed: set[str], grad: Tensor) -> dict
     up, found = args.mode == "up", {}
     if "x" in needed:  # gathering and scattering are each other's gradient
         options = (args.top_k, "down" if up else "up", not args.transpose_b, None, "nd", args.routing, False)
-        found["x"] = ops.grouped_matmul_with_routing(grad, args.weight, args.ecounts, args.indices, None, None, *options)
+        found["x"] = ops.grouped_matmul_with_routing(
+            grad, args.weight, args.ecounts, args.indices, None, None, *options
+        )
     if "weight" in needed:
         by_token, by_slot = (args.x, grad) if up else (grad, args.x)
         ends, tokens = args.ecounts, args.indices
@@ -97,10 +99,14 @@ def _swiglu(args: SimpleNamespace, needed: set[str], grad: Tensor) -> dict[str, 
     if args.group_index is not None:
         outside = ~_within(x.shape[0], args.group_index.sum(), x.device)
         found = {name: value.masked_fill(outside, 0) for name, value in found.items()}
-    return {name: value.reshape(getattr(args, name).shape).to(getattr(args, name).dtype) for name, value in found.items()}
+    return {
+        name: value.reshape(getattr(args, name).shape).to(getattr(args, name).dtype) for name, value in found.items()
+    }
 
 
-def _register(operator: Operator, formula: Formula, applies: Callable[[SimpleNamespace], bool] = lambda _: True) -> None:
+def _register(
+    operator: Operator, formula: Formula, applies: Callable[[SimpleNamespace], bool] = lambda _: True
+) -> None:
     """The gradient flows through the last output, in the calls that `applies` accepts."""
     op = getattr(ops, op_name(operator)).default
     names = operator.parameters

@@ -55,7 +55,11 @@ def caller(operator: Operator) -> Callable[..., Any]:
             checked.add(types)
         tensors = args[:count]
         # The dispatcher takes as long as a whole small call.
-        if _nothing_intercepts(tensors) and cpu_backend.get() == "cpu" and not (differentiable and tracks_gradients(tensors)):
+        if (
+            _nothing_intercepts(tensors)
+            and cpu_backend.get() == "cpu"
+            and not (differentiable and tracks_gradients(tensors))
+        ):
             return run_on_cpu(operator, tensors, args[count:])
         return op(*args)
 

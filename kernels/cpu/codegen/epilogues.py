@@ -69,5 +69,7 @@ def routines(target: Target, epilogue: Epilogue) -> str:
             if epilogue.out is INT8:
                 quantise_row(routine, row, FLOAT32, count, out, scale_out)
             else:
-                routine.over(count, 2 * target.lanes, lambda span: span.store(out, narrow(span.load(row, F32), epilogue.out)))
+                routine.over(
+                    count, 2 * target.lanes, lambda span: span.store(out, narrow(span.load(row, F32), epilogue.out))
+                )
     return str(library)

@@ -153,7 +153,10 @@ def _direct_along_n(library: Library, geometry: Geometry, rows: int) -> None:
             lines = [span.readable(source, element) for source in sources]
             for first in range(0, geometry.line, run):
                 places = [
-                    [out + out_stride * row + (span.start + column) * WORD for column in range(first, first + run, lanes)]
+                    [
+                        out + out_stride * row + (span.start + column) * WORD
+                        for column in range(first, first + run, lanes)
+                    ]
                     for row in range(rows)
                 ]
                 sums = [[Variable(place.load(kind, lanes)) for place in row] for row in places]

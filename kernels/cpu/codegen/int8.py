@@ -24,7 +24,9 @@ def _to_int8(values: Value, scale: Value) -> Value:
 def quantise_row(routine: Routine, row: Value, dtype: DType, count: Value, out: Value, scale_out: Value) -> None:
     lanes = 4 * routine.target.lanes
     largest = Variable(routine.constant(0, I32, lanes))
-    routine.over(count, lanes, lambda span: largest.set(largest.get().at_least(magnitude(load_floats(span, row, dtype)))))
+    routine.over(
+        count, lanes, lambda span: largest.set(largest.get().at_least(magnitude(load_floats(span, row, dtype))))
+    )
     scale = _scale(largest.get().reduce("smax"))
     scale_out.store(scale)
     routine.over(count, lanes, lambda span: span.store(out, _to_int8(load_floats(span, row, dtype), scale)))

@@ -132,7 +132,9 @@ def block_quantise(target: Target, dtype: DType, out: DType, mode: int, round_sc
         def quantise(first: Value, largest: Value, finite: bool) -> None:
             if mode == BLOCK_FP8 and not finite:
                 largest = largest_of(first, finite_magnitudes)
-            scale, multiplier = _fp4_scale(largest, out) if out.bits == 4 else _fp8_scale(largest, out, mode, round_scale)
+            scale, multiplier = (
+                _fp4_scale(largest, out) if out.bits == 4 else _fp8_scale(largest, out, mode, round_scale)
+            )
             Span((segment.first + first) / block, 1).store(args.y_scale, scale)
             with routine.loop(0, block, _STEP) as offset:
                 values = (activations + (first + offset) * 4).load(F32, _STEP) * multiplier

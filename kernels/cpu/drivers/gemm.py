@@ -30,7 +30,16 @@ def _group_rows(plan: Plan, job: Job, group: int) -> tuple[int, int]:
 
 @compiled
 def _run_block(
-    plan: Plan, job: Job, scratch: int, group: int, row: int, rows: int, column: int, columns: int, out: int, stride: int
+    plan: Plan,
+    job: Job,
+    scratch: int,
+    group: int,
+    row: int,
+    rows: int,
+    column: int,
+    columns: int,
+    out: int,
+    stride: int,
 ) -> None:
     """Multiplies and finishes a block. `out` is the place of its first column in the output's row 0."""
     x, weight, depth = job.x, job.weight + group * plan.expert_stride, plan.depth
@@ -75,7 +84,16 @@ def _scatter(plan: Plan, job: Job, address: int, scratch: int) -> None:
 
 @compiled
 def _swiglu_task(
-    plan: Plan, job: Job, address: int, scratch: int, number: int, group: int, row: int, rows: int, column: int, columns: int
+    plan: Plan,
+    job: Job,
+    address: int,
+    scratch: int,
+    number: int,
+    group: int,
+    row: int,
+    rows: int,
+    column: int,
+    columns: int,
 ) -> None:
     """Row block `number` gathers its activations in a slot of a ring, as its scales need whole rows."""
     slot, stride = number % plan.ring_slots, plan.columns * WORD
@@ -84,7 +102,9 @@ def _swiglu_task(
     while fetch_add(turn, 0) != number // plan.ring_slots:
         sched_yield()
     activations = job.scratch + slot * plan.ring_slot_size
-    _run_block(plan, job, scratch, group, row, rows, column, columns, activations - row * stride + column * WORD, stride)
+    _run_block(
+        plan, job, scratch, group, row, rows, column, columns, activations - row * stride + column * WORD, stride
+    )
     if fetch_add(done, columns) + columns == plan.columns:
         for index in range(rows):
             out, scale = job.out + (row + index) * plan.columns, job.out_scale + (row + index) * WORD
@@ -115,14 +135,20 @@ def _worker(address: int) -> None:
         step = task_rows(end - start)
         for row in steps(start, end, step):
             rows = min(step, end - row)
-            width = task_columns(rows, rows * (2 if plan.kind == SWIGLU else 1), plan.columns, cost_left, job.threads, stream_columns)
+            width = task_columns(
+                rows, rows * (2 if plan.kind == SWIGLU else 1), plan.columns, cost_left, job.threads, stream_columns
+            )
             for column in steps(0, plan.columns, width):
                 if task == drawn:
                     columns = min(width, plan.columns - column)
                     if plan.kind == SWIGLU:
                         _swiglu_task(plan, job, address, scratch, number, group, row, rows, column, columns)
                     else:
-                        out = job.out + column * plan.out_size + (group * plan.rows * stride if plan.kind == SPLIT_K else 0)
+                        out = (
+                            job.out
+                            + column * plan.out_size
+                            + (group * plan.rows * stride if plan.kind == SPLIT_K else 0)
+                        )
                         _run_block(plan, job, scratch, group, row, rows, column, columns, out, stride)
                     drawn = fetch_add(address + NEXT_TASK, 1)
                 task += 1

@@ -37,7 +37,9 @@ def record_reader(kind: Any) -> Any:
 
     @intrinsic
     def view(_: Any, address: Any) -> Any:
-        return kind(types.int64), lambda context, builder, _, args: builder.inttoptr(args[0], context.get_value_type(kind))
+        return kind(types.int64), lambda context, builder, _, args: builder.inttoptr(
+            args[0], context.get_value_type(kind)
+        )
 
     return view
 

@@ -66,7 +66,10 @@ def _direct_along_k(plan: Plan, x: int, x_stride: int, block: BlockArgument) -> 
         for row in steps(0, block.rows, tile_rows):
             tile = load(plan.directs + 8 * min(tile_rows, block.rows - row))
             sums = block.sums + row * block.sums_stride + column * WORD
-            invoke(tile, (x + row * x_stride, x_stride, weight, plan.row_stride, block.depth, count, sums, block.sums_stride))
+            invoke(
+                tile,
+                (x + row * x_stride, x_stride, weight, plan.row_stride, block.depth, count, sums, block.sums_stride),
+            )
 
 
 @compiled
@@ -129,7 +132,15 @@ def _aim_prefetch(plan: Plan, cursor: int, block: BlockArgument, k: int, depth: 
 
 @compiled
 def _multiply_panel(
-    plan: Plan, cursor: int, block: BlockArgument, x: int, x_stride: int, panel: int, words: int, sums: int, started: int
+    plan: Plan,
+    cursor: int,
+    block: BlockArgument,
+    x: int,
+    x_stride: int,
+    panel: int,
+    words: int,
+    sums: int,
+    started: int,
 ) -> None:
     tiles = ceil_div(block.rows, TILE_ROWS)
     short, taller = divmod(block.rows, tiles)  # tiles of nearly equal height: a very low one would idle the pipes

@@ -1,0 +1,63 @@
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+
+import moefuse
+from moefuse.kernels.cpu.targets import TARGETS, supported_targets, use_target
+
+
+def pytest_configure(config):
+    os.environ["MOEFUSE_CACHE_DIR"] = str(config.cache.mkdir("moefuse"))
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+def forced(name):
+    if name == "portable":
+        return moefuse.use_backend(name)
+    # A target that this CPU lacks still runs, with its own tiles and its dot instructions spelled out.
+    return use_target(TARGETS[name] if name in supported_targets() else _EMULATED[name])
+
+
+_EMULATED = {name: replace(target, emulated=True) for name, target in TARGETS.items()}
+
+
+@pytest.fixture(params=[*TARGETS, "portable"])
+def every_kernel(request):
+    with forced(request.param):
+        yield
+
+
+@pytest.fixture(params=["avx512-bf16", "avx2", "generic", "portable"])
+def every_width(request):
+    """For code that depends on the vector width but not on the dot instruction."""
+    with forced(request.param):
+        yield
+
+
+@pytest.fixture(params=["cpu", "portable"])
+def every_backend(request):
+    with moefuse.use_backend(request.param):
+        yield
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def _dirty_outputs(monkeypatch):
+    """Fresh memory is often zero, which would hide bytes that a kernel leaves unwritten."""
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)

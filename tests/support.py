@@ -1,0 +1,64 @@
+"""Inputs and comparisons that several test files use."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+import torch
+
+ROOT = Path(__file__).parents[1]
+FLOATS = [torch.float16, torch.bfloat16, torch.float32]
+# Every height of the direct and the register tiles, empty groups, and more than one row block.
+COUNTS = [1, 2, 0, 3, 4, 5, 6, 7, 12, 13, 0, 200]
+
+
+def totals(counts):
+    return list(accumulate(counts))
+
+
+def int8(*shape):
+    return torch.randint(-128, 128, shape, dtype=torch.int8)
+
+
+def scales(*shape):
+    return torch.empty(shape).uniform_(0.001, 0.01)
+
+
+def k_contiguous(weight):
+    return weight.mT.contiguous().mT
+
+
+def raw(tensor):
+    return tensor.detach().contiguous().flatten().view(torch.uint8)
+
+
+def assert_same_bytes(actual, expected):
+    actual, expected = ([side] if isinstance(side, torch.Tensor) else side for side in (actual, expected))
+    for got, wanted in zip(actual, expected, strict=True):
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+        assert torch.equal(raw(got), raw(wanted))
+
+
+def assert_rounds_to(actual, exact, slack=0.0):
+    """`actual` is the float64 value rounded once, give or take `slack` and a few float32 roundings."""
+    info = torch.finfo(actual.dtype)
+    assert actual.shape == exact.shape and actual.is_contiguous()
+    bound = (info.eps / 2 + 2.0**-20) * np.abs(exact) + info.smallest_normal * info.eps / 2 + slack
+    assert (np.abs(actual.detach().double().numpy() - exact) <= bound).all()
+
+
+def run_python(code, *, cwd=None, **environment):
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env={**os.environ, **{name: str(value) for name, value in environment.items()}},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
