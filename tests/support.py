@@ -33,7 +33,7 @@ def k_contiguous(weight):
 
 
 def raw(tensor):
-    return tensor.detach().contiguous().flatten().view(torch.uint8)
+    return (tensor.detach().contiguous().flatten() if tensor.numel() else torch.zeros(0)).view(torch.uint8)
 
 
 def assert_same_bytes(actual, expected):

@@ -28,6 +28,7 @@ def test_the_examples_cover_every_public_operator():
 def test_compiled_calls_give_eagers_bytes_from_one_graph(example, compiler, dynamic):
     counter = CompileCounterWithBackend(backend(compiler))
     compiled = torch.compile(lambda tensors: example(**tensors), backend=counter, fullgraph=True, dynamic=dynamic)
+    compilations = set()
     with record_graphs() as graphs:
         for tokens in (11, 70, 6) if dynamic else (11, 11):
             tensors = example.tensors(tokens)
@@ -35,7 +36,8 @@ def test_compiled_calls_give_eagers_bytes_from_one_graph(example, compiler, dyna
             if compiler == "torchair" and example.options.get("dst_type") == 296:
                 expected = (expected[0].view(torch.float4_e2m1fn_x2), *expected[1:])
             assert_same_bytes(actual, expected)
-    assert counter.frame_count == 1
+            compilations.add(counter.frame_count)
+    assert len(compilations) == 1, "a later call compiled again"
     if compiler == "torchair":
         (graph,) = graphs
         assert [node.type for node in graph.op if node.type.startswith("Moefuse")] == [GE_TYPES[example.name]]
@@ -133,10 +135,17 @@ def schema_arguments(example, tensors):
 @every_example
 def test_opcheck(example):
     tensors = example.tensors(9)
+    for name in {"y", "y_scale"} & set(tensors):
+        if tensors[name].itemsize == 1:  # opcheck cannot compare float8 inputs
+            tensors[name] = tensors[name].view(torch.uint8)
+    op, arguments = schema_arguments(example, tensors)
+    torch.library.opcheck(op, arguments)
     for tensor in tensors.values():
-        if tensor is not None and tensor.is_floating_point() and tensor.itemsize > 1:
+        if tensor is not None and tensor.is_floating_point():
             tensor.requires_grad_()
-    torch.library.opcheck(*schema_arguments(example, tensors))
+    # Nor can it add a uint8 output to a float one for a loss. test_compiled_gradients covers that case.
+    only = {"test_utils": "test_autograd_registration"} if example.options.get("output_origin") else {}
+    torch.library.opcheck(op, arguments, **only)
 
 
 def test_opcheck_of_the_operators_without_a_public_function():

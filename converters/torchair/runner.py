@@ -82,6 +82,8 @@ class HostGraph:
             )
         self._constants = {f"{node.name}:0": attributes(node)["value"] for node in nodes if node.type == "Const"}
         self._inputs = {f"{node.name}:0": node.attr["index"].i for node in nodes if node.type in _INPUTS}
+        # TorchAir passes a symbolic integer as one element, where its Data node declares a scalar.
+        self._scalars = [f"{node.name}:0" for node in nodes if node.type in _INPUTS and not node.output_desc[0].shape.dim]
         self._outputs, self._steps = _data_inputs(output), []
         used_later = {"", *self._outputs}
         for node in reversed([node for node in nodes if node.type not in _SOURCES]):
@@ -94,7 +96,7 @@ class HostGraph:
     def run(self, arguments: tuple[Sequence[Tensor], Sequence[Tensor | None], Any]) -> list[Tensor]:
         inputs, assigned, _ = arguments
         values: dict[str, Any] = {name: inputs[index] for name, index in self._inputs.items()}
-        values.update(self._constants, **{"": None})
+        values.update(self._constants, **{"": None}, **{name: values[name].squeeze() for name in self._scalars})
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             for step in self._steps:
                 results = step.run(*[values[name] for name in step.inputs])

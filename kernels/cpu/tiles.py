@@ -41,8 +41,8 @@ class Geometry(NamedTuple):
 
     @property
     def prefetches(self) -> int:
-        """Per trip of the register tile's loop: enough to fetch as many bytes as the trip's weights took."""
-        return max(UNROLL * self.dot.depth * self.panel // self.line, 1)
+        """Per trip of the register tile's loop: as many lines as the trip's weights took, if memory can keep up."""
+        return min(max(UNROLL * self.dot.depth * self.panel // self.line, 1), 8)
 
     @property
     def slab(self) -> int:

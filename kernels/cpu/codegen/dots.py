@@ -61,27 +61,36 @@ def _dot(geometry: Geometry, sums: Value, weights: Value, x: Value) -> Value:
 
 
 def accumulate(geometry: Geometry, sums: Value, weights: Value, x: Value) -> Value:
-    total = _dot(geometry, sums, weights, x)
-    # LLVM would regroup plain integer additions into trees, which need more registers than a tile leaves.
-    return total.pinned() if geometry.dot is INT16_DOT else total
+    # LLVM would reorder the steps and regroup integer additions, which needs more registers than a tile leaves.
+    return _dot(geometry, sums, weights, x).pinned()
 
 
-def interleave(rows: Sequence[Value]) -> Value:
-    """Element 0 of every row, then element 1 of every row, and so on."""
-    if len(rows) == 1:
-        return rows[0]
-    even, odd = interleave(rows[::2]), interleave(rows[1::2])
-    return even.shuffle([lane + half * even.lanes for lane in range(even.lanes) for half in (0, 1)], odd)
+def _zip(a: Value, b: Value, block: int) -> list[Value]:
+    """Takes lanes from both in turn, within each block of lanes: from its lower half, and from its upper half."""
+    firsts, picks = range(0, a.lanes, block), range(block // 2)
+    return [
+        a.shuffle([first + half + lane + side for first in firsts for lane in picks for side in (0, a.lanes)], b).pinned()
+        for half in (0, block // 2)
+    ]
 
 
 def column_operands(geometry: Geometry, rows: Sequence[Value]) -> list[Value]:
-    """Vectors of words, a column in each lane, from as many rows of a [K, N] weight as a word holds."""
-    if geometry.dot is not INT16_DOT or geometry.lanes != 8:
-        return operands(geometry, interleave(rows))
-    # Left alone, LLVM interleaves whole 256-bit registers, at twice the cost.
-    low, high = rows
-    picks = ([first + lane // 2 + lane % 2 * low.lanes for lane in range(16)] for first in range(0, low.lanes, 8))
-    return [operands(geometry, low.shuffle(pick, high).pinned())[0] for pick in picks]
+    """Vectors of words, a column in each lane, from as many rows of a [K, N] weight as a word holds.
+
+    The shuffles are spelled out and pinned. From one plain interleave, LLVM makes several times as many.
+    """
+    lanes = geometry.lanes
+    if len(rows) == 2 and rows[0].lanes * geometry.dtype.size < 16:  # less than a register
+        rows = [rows[0].shuffle([lane + side for lane in range(rows[0].lanes) for side in (0, rows[0].lanes)], rows[1])]
+    elif len(rows) == 2:
+        rows = _zip(rows[0], rows[1], rows[0].lanes)
+    elif len(rows) == 4:
+        # Zipping is cheapest within 128 bits. Spreading each row's words first leaves the columns in order.
+        spread = [lane % 4 * (lanes // 4) + lane // 4 for lane in range(lanes)]
+        a, b, c, d = (row.view(I32).shuffle(spread).pinned().view(I8) for row in rows)
+        pairs = zip(_zip(a, b, 16), _zip(c, d, 16), strict=True)
+        rows = [quad.view(I8) for ab, cd in pairs for quad in _zip(ab.view(I16), cd.view(I16), 8)]
+    return [operand for row in rows for operand in operands(geometry, row)]
 
 
 def _exchange(a: Value, b: Value, distance: int) -> tuple[Value, Value]:

@@ -1,0 +1,87 @@
+"""The same results in plain torch."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from moefuse.graph_ops.formats import HIFLOAT8_KEY_SHIFT, hifloat8_codes
+
+Product = Callable[[Tensor, Tensor, list[int]], Tensor]
+
+
+def _loop(multiply: Callable[[Tensor, Tensor], Tensor]) -> Product:
+    def run(x: Tensor, weight: Tensor, ends: list[int]) -> Tensor:
+        spans = enumerate(zip([0, *ends], ends, strict=False))
+        return torch.cat([multiply(x[start:end], weight[expert]) for expert, (start, end) in spans if end > start])
+
+    return run
+
+
+def _float_mm(x: Tensor, weight: Tensor) -> Tensor:
+    return x.float() @ weight.float()
+
+
+def _grouped_mm(x: Tensor, weight: Tensor, ends: list[int]) -> Tensor:
+    return torch._grouped_mm(x, weight, torch.tensor(ends, dtype=torch.int32))
+
+
+def products(x: Tensor, weight: Tensor) -> dict[str, Product]:
+    """Every way to multiply groups of rows by [E, K, N] weights like these."""
+    native = torch._int_mm if x.dtype == torch.int8 else torch.mm
+    found = {native.__name__: _loop(native)}
+    if x.dtype != torch.float32:
+        found["float mm"] = _loop(_float_mm)
+        found["inductor float mm"] = _loop(torch.compile(_float_mm))
+    strides = (x.stride(0), max(weight.stride()[1:]))
+    if x.is_floating_point() and all(stride * x.itemsize % 16 == 0 for stride in strides):
+        found["_grouped_mm"] = _grouped_mm
+    return found
+
+
+def dequantised(sums: Tensor, scale: Tensor, owners: Tensor, row_scale: Tensor) -> Tensor:
+    return sums.float() * scale[owners] * row_scale[:, None]
+
+
+def to_int8(values: Tensor) -> tuple[Tensor, Tensor]:
+    scale = values.abs().amax(-1).clamp_min(2.0**-126) / 127
+    return (values / scale[:, None]).round().to(torch.int8), scale
+
+
+def swiglu(x: Tensor) -> Tensor:
+    gate, up = x.float().chunk(2, -1)
+    return functional.silu(gate) * up
+
+
+def _block_fp8(x: Tensor) -> tuple[Tensor, ...]:
+    blocks = swiglu(x).unflatten(-1, (-1, 128))
+    largest = blocks.abs().amax(-1, keepdim=True).clamp_min(1e-4)
+    return (blocks * (448 / largest)).to(torch.float8_e4m3fn).flatten(-2), largest / 448
+
+
+def _mx(x: Tensor, fp4: bool) -> tuple[Tensor, ...]:
+    from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_mx
+
+    if fp4:
+        return to_mx(swiglu(x).to(x.dtype), torch.float4_e2m1fn_x2, 32, ScaleCalculationMode.FLOOR)[::-1]
+    return to_mx(swiglu(x), torch.float8_e4m3fn, 32, ScaleCalculationMode.RCEIL)[::-1]
+
+
+_HIFLOAT8_CODES = torch.tensor(hifloat8_codes())
+
+
+def _hifloat8(x: Tensor, dynamic: bool) -> tuple[Tensor, ...]:
+    """torch has no HiFloat8, so this peer borrows moefuse's table."""
+    values = swiglu(x)
+    multiplier = 1 / (values.abs().amax().clamp_min(1e-8) / 15) if dynamic else torch.tensor(1.5)
+    return _HIFLOAT8_CODES[(values * multiplier).view(torch.int32) >> HIFLOAT8_KEY_SHIFT], multiplier
+
+
+SWIGLU: dict[str, Callable[[Tensor], tuple[Tensor, ...]]] = {
+    "block-fp8": _block_fp8,
+    "mx-fp8": lambda x: _mx(x, fp4=False),
+    "mx-fp4": lambda x: _mx(x, fp4=True),
+    "hifloat8-static": lambda x: _hifloat8(x, dynamic=False),
+    "hifloat8-dynamic": lambda x: _hifloat8(x, dynamic=True),
+}
