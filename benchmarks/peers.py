@@ -8,6 +8,8 @@ from torch.nn import functional
 
 from moefuse.graph_ops.formats import HIFLOAT8_KEY_SHIFT, hifloat8_codes
 
+_BLOCK_VALUES = 1 << 20
+
 Product = Callable[[Tensor, Tensor, list[int]], Tensor]
 
 
@@ -23,6 +25,17 @@ def _float_mm(x: Tensor, weight: Tensor) -> Tensor:
     return x.float() @ weight.float()
 
 
+def _blocked_float_mm(x: Tensor, weight: Tensor) -> Tensor:
+    """Converts a cache-sized part of the weight at a time, which spares the page faults of a whole float copy."""
+    depth, columns = weight.shape
+    if weight.stride(0) == 1:
+        return torch.cat([_float_mm(x, part) for part in weight.split(max(_BLOCK_VALUES // depth, 1), 1)], 1)
+    sums, step = torch.zeros(len(x), columns), max(_BLOCK_VALUES // columns, 1)
+    for left, right in zip(x.float().split(step, 1), weight.split(step), strict=True):
+        sums.addmm_(left, right.float())
+    return sums
+
+
 def _grouped_mm(x: Tensor, weight: Tensor, ends: list[int]) -> Tensor:
     return torch._grouped_mm(x, weight, torch.tensor(ends, dtype=torch.int32))
 
@@ -33,6 +46,7 @@ def products(x: Tensor, weight: Tensor) -> dict[str, Product]:
     found = {native.__name__: _loop(native)}
     if x.dtype != torch.float32:
         found["float mm"] = _loop(_float_mm)
+        found["blocked float mm"] = _loop(_blocked_float_mm)
         found["inductor float mm"] = _loop(torch.compile(_float_mm))
     strides = (x.stride(0), max(weight.stride()[1:]))
     if x.is_floating_point() and all(stride * x.itemsize % 16 == 0 for stride in strides):

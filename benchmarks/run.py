@@ -1,6 +1,7 @@
 """Times each case beside its fastest peer and against the machine's floor. Run it with nothing else running."""
 
 import argparse
+import logging
 import re
 import statistics
 import time
@@ -69,6 +70,7 @@ def _row(workload: workloads.Workload) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="run only the cases whose name matches this expression")
+    logging.disable(logging.CRITICAL)  # a peer that Inductor cannot compile would fill the screen
     cases = [case for case in all_cases() if re.search(parser.parse_args().pattern, str(case))]
     print(f"{current_target().name} kernels, {torch.get_num_threads()} threads, torch {torch.__version__}")
     dtypes = (torch.int8, torch.bfloat16, torch.float32)

@@ -1,7 +1,6 @@
 """Plans one grouped GEMM: picks its routines and lays out its scratch."""
 
 import math
-import struct
 from array import array
 from collections.abc import Sequence
 from itertools import accumulate
@@ -12,6 +11,7 @@ from moefuse.graph_ops.dtypes import INT8, DType
 from . import blocking, native
 from .blocking import COLUMN_UNIT, ceil_div, padded_stride, round_up
 from .jobs import HEAD_SIZE, MAX_RING_SLOTS, SCATTER, SPLIT_K, SWIGLU, Epilogue, GemmPlan
+from .launch import address_of, float_bits
 from .targets import Target
 from .threads import Driver
 from .tiles import CHUNK, DIRECT_ROWS, LINE, TILE_ROWS, WORD, Geometry
@@ -37,14 +37,6 @@ class GemmShape(NamedTuple):
     depth: int
     columns: int  # of the output
     out_rows: int
-
-
-def float_bits(value: float) -> int:
-    return struct.unpack("i", struct.pack("f", value))[0]
-
-
-def _address(values: "array[int]") -> int:
-    return values.buffer_info()[0]
 
 
 def _scatter_columns(shape: GemmShape, threads: int, rows: int) -> int:
@@ -134,8 +126,8 @@ class Gemm:
             widen_row=routines["widen_row"],
             pack=routines["pack"],
             sum_chains=routines["sum_chains"],
-            tiles=_address(self._tiles),
-            directs=_address(self._directs),
+            tiles=address_of(self._tiles),
+            directs=address_of(self._directs),
             finish=routines["finish"],
             complete=routines.get("complete", 0),
         )
@@ -148,4 +140,4 @@ class Gemm:
         if self._is_empty:
             return
         packed_ends = array("q", ends)
-        self._driver((_address(self._plan), _address(packed_ends), *addresses), self._threads, self._scratch_size)
+        self._driver((address_of(self._plan), address_of(packed_ends), *addresses), self._threads, self._scratch_size)

@@ -121,17 +121,24 @@ class SwigluArguments(NamedTuple):
     x: int
     weight: int
     y: int
-    y_scale: int  # in HiFloat8 modes, a float32 multiplier per row to read, or a maximum per item to write
-    y_origin: int
+    y_scale: int
+    # For HiFloat8
+    y_origin: int = 0
+    ends: int = 0  # int64 [groups]
+    groups: int = 0
+    per_group: int = 0  # float32: the static multipliers, or the largest magnitudes
+    top_bits: int = 0  # dst_type_max
 
 
 class DequantizeArguments(NamedTuple):
     """An item is one block of 128 values."""
 
     y: int
-    scales: int  # in HiFloat8 modes, one float32 per row
-    blocks_per_row: int
+    scales: int
     out: int
+    blocks_per_row: int
+    ends: int  # int64 [groups]
+    groups: int
 
 
 class Int8Arguments(NamedTuple):

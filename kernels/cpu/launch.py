@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import sys
+from array import array
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from math import prod
@@ -75,6 +76,14 @@ def with_huge_pages(kernel: Kernel, call: Call) -> Kernel:
         kernel(*addresses)
 
     return run
+
+
+def float_bits(value: float) -> int:
+    return ctypes.c_int32.from_buffer(ctypes.c_float(value)).value
+
+
+def address_of(values: array) -> int:
+    return values.buffer_info()[0]
 
 
 def array_at(address: int, spec: TensorSpec) -> np.ndarray:

@@ -1,13 +1,11 @@
 """swiglu_group_quant and dequantize."""
 
+from array import array
 from collections.abc import Hashable
 from math import prod
 
-import numpy as np
-
 from moefuse.graph_ops.swiglu import (
     BLOCK_SIZES,
-    HIFLOAT8_AMAX_FLOOR,
     HIFLOAT8_STATIC,
     clamp_bound,
     group_index_ends,
@@ -15,29 +13,8 @@ from moefuse.graph_ops.swiglu import (
 )
 
 from .blocking import ceil_div
-from .gemm import float_bits
 from .jobs import DEQUANTIZE_BLOCK, SWIGLU_SEGMENT, DequantizeArguments, SwigluArguments
-from .launch import ItemLoop, Kernel, Setting, array_at, list_reader, zero_rows
-
-
-def _per_row(per_group: np.ndarray, ends: list[int], rows: int) -> np.ndarray:
-    """Rows past the last group get 0."""
-    values = np.zeros(rows, np.float32)
-    values[: ends[-1]] = per_group.repeat([end - start for start, end in zip([0, *ends], ends, strict=False)])
-    return values
-
-
-def _dynamic_scales(maxima: np.ndarray, ends: list[int], top: float, grouped: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Each group's y_scale and multiplier, from the maxima of its rows' segments."""
-    starts = np.array([0, *ends[:-1]])
-    filled = starts < ends
-    largest = np.zeros(len(ends), np.float32)
-    if ends[-1]:
-        largest[filled] = np.maximum.reduceat(maxima[: ends[-1]].ravel(), starts[filled] * maxima.shape[1])
-    largest = np.maximum(largest, HIFLOAT8_AMAX_FLOOR)
-    with np.errstate(all="ignore"):
-        scales = largest / top
-        return scales * filled, top / largest if grouped else 1 / scales
+from .launch import ItemLoop, Kernel, Setting, address_of, float_bits, list_reader, zero_rows
 
 
 def swiglu_group_quant(setting: Setting) -> Kernel:
@@ -54,26 +31,24 @@ def swiglu_group_quant(setting: Setting) -> Kernel:
 
         def run_blocks(x: int, weight: int, group_index: int, _: int, y: int, y_scale: int, __: int) -> None:
             active = group_index_ends(call, read(group_index))[-1]
-            quantise(active * segments, SwigluArguments(*fixed, x, weight, y, y_scale, 0))
+            quantise(active * segments, SwigluArguments(*fixed, x, weight, y, y_scale))
             zero_rows(y, y_spec, rows, active)
             zero_rows(y_scale, scale_spec, rows, active)
 
         return run_blocks
 
-    quantise = item_loop("hifloat8_quantise")
-    measure = None if mode == HIFLOAT8_STATIC else item_loop("segment_maxima")
+    static = mode == HIFLOAT8_STATIC
+    quantise = item_loop("hifloat8_quantise", mode, args.group_index is not None)
+    measure, top_bits = None if static else item_loop("group_maxima"), float_bits(args.dst_type_max)
 
     def run(x: int, weight: int, group_index: int, scale: int, y: int, y_scale: int, y_origin: int) -> None:
-        ends = group_index_ends(call, read(group_index))
-        if measure is None:
-            multipliers = array_at(scale, args.scale)
-        else:
-            maxima = np.empty((rows, segments), np.float32)
-            measure(ends[-1] * segments, SwigluArguments(*fixed, x, weight, 0, maxima.ctypes.data, 0))
-            scales, multipliers = _dynamic_scales(maxima, ends, args.dst_type_max, args.group_index is not None)
-            array_at(y_scale, scale_spec)[:] = scales
-        per_row, y_origin = _per_row(multipliers, ends, rows), y_origin if args.output_origin else 0
-        arguments = SwigluArguments(*fixed, x, weight, y, per_row.ctypes.data, y_origin)
+        ends = array("q", group_index_ends(call, read(group_index)))
+        maxima, y_origin = array("f", bytes(scale_spec.nbytes)), y_origin if args.output_origin else 0
+        groups = address_of(ends), len(ends), scale if static else address_of(maxima)
+        arguments = SwigluArguments(*fixed, x, weight, y, y_scale, y_origin, *groups, top_bits)
+        if measure is not None:
+            zero_rows(y_scale, scale_spec, 1, 0)  # an empty group's stays so
+            measure(ends[-1] * segments, arguments)
         quantise((rows if y_origin else ends[-1]) * segments, arguments)
         zero_rows(y, y_spec, rows, ends[-1])
 
@@ -87,12 +62,8 @@ def dequantize(setting: Setting) -> Kernel:
     read = list_reader(args.group_index)
 
     def run(y: int, y_scale: int, group_index: int, scale: int, values: int) -> None:
-        ends = group_index_ends(call, read(group_index))
-        if mode not in BLOCK_SIZES:
-            per_group = array_at(scale, args.scale) if mode == HIFLOAT8_STATIC else array_at(y_scale, args.y_scale)
-            per_row = _per_row(per_group, ends, rows)
-            y_scale = per_row.ctypes.data
-        decode(ends[-1] * blocks, DequantizeArguments(y, y_scale, blocks, values))
+        ends, scales = array("q", group_index_ends(call, read(group_index))), scale if mode == HIFLOAT8_STATIC else y_scale
+        decode(ends[-1] * blocks, DequantizeArguments(y, scales, values, blocks, address_of(ends), len(ends)))
         zero_rows(values, out, rows, ends[-1])
 
     return run

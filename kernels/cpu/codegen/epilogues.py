@@ -8,7 +8,7 @@ from ..targets import Target
 from ..tiles import WORD
 from .emit import F32, I8, I32, I64, PTR, Library, Span, Value
 from .int8 import quantise_row
-from .numerics import activate, load_floats, narrow, round_to_int, swiglu
+from .numerics import activate, float_from_bits, load_floats, narrow, round_to_int, silu_divisor, swiglu
 
 
 def _requantise(sums: Value, packed: Value) -> Value:
@@ -45,7 +45,8 @@ def _finish(library: Library, epilogue: Epilogue) -> None:
                     exact(span, row).cast("sitofp", F32) * token_scale * span.load(scales, F32)
                     for row, scales in ((sums, scale), (sums + up_sums, scale + up_columns * WORD))
                 )
-                return swiglu(gate, up, clamp_bits.cast("trunc", I32).view(F32))
+                limit = float_from_bits(clamp_bits)
+                return swiglu(gate, up, limit, silu_divisor(gate, limit))
             dequantised = exact(span, sums).cast("sitofp", F32) * load_floats(span, scale, epilogue.scale)
             return activate(dequantised * token_scale, epilogue.act_type)
 

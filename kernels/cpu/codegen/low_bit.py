@@ -5,23 +5,27 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
 
 from moefuse.graph_ops.dtypes import E8M0, HIFLOAT8, DType
 from moefuse.graph_ops.formats import HIFLOAT8_KEY_SHIFT, MINIFLOATS, code_values, hifloat8_codes
-from moefuse.graph_ops.swiglu import BLOCK_FP8, BLOCK_SIZES, FP8_AMAX_FLOOR, HIFLOAT8_STATIC, MX
+from moefuse.graph_ops.swiglu import BLOCK_FP8, BLOCK_SIZES, FP8_AMAX_FLOOR, HIFLOAT8_AMAX_FLOOR, HIFLOAT8_STATIC, MX
 
 from ..jobs import DEQUANTIZE_BLOCK, SWIGLU_SEGMENT, DequantizeArguments, SwigluArguments
 from ..targets import Target
-from .emit import F32, I8, I16, I32, Library, Routine, Span, Value, Variable, concatenate, vector
+from ..tiles import LINE
+from .emit import F32, I8, I16, I32, I64, Library, Routine, Span, Value, Variable, concatenate, vector
 from .numerics import (
     BIAS,
     EXPONENT_MASK,
     MANTISSA_BITS,
+    float_from_bits,
     load_floats,
     magnitude,
     magnitude_code,
     narrow,
     sign_bit,
+    silu_divisor,
     swiglu,
     widen,
 )
@@ -33,36 +37,50 @@ _NAN_SCALE = 255
 class _Segment(NamedTuple):
     routine: Routine
     args: Any
-    dtype: DType
-    item: Value
     row: Value
     first: Value  # index in all of y
     count: Value
-    gate: Value
-    weight: Value
-
-    def activations(self, start: Value) -> Value:
-        span = Span(start, _STEP)
-        gate, up = (load_floats(span, half, self.dtype) for half in (self.gate, self.gate + self.up_offset))
-        return swiglu(gate, up, self.args.clamp_bits.cast("trunc", I32).view(F32)) * self.weight
-
-    @property
-    def up_offset(self) -> Value:
-        return self.args.width * self.dtype.size
+    activations: Callable[[Value], Value]  # of the values from this index in the segment on
 
 
 @contextmanager
 def _segments(library: Library, dtype: DType) -> Iterator[_Segment]:
-    pointers = ("x", "weight", "y", "y_scale", "y_origin")
+    pointers = ("x", "weight", "y", "y_scale", "y_origin", "ends", "per_group")
     with library.item_loop(SwigluArguments._fields, pointers) as (routine, args, item):
         row = item / args.segments
         column = (item - row * args.segments) * SWIGLU_SEGMENT
+        count, limit = (args.width - column).at_most(SWIGLU_SEGMENT), float_from_bits(args.clamp_bits)
         weight = Variable(routine.constant(1.0, F32))
         with routine.when(args.weight.is_given()):
             weight.set((args.weight + row * 4).load(F32))
-        gate = args.x + (row * args.width * 2 + column) * dtype.size
-        count = (args.width - column).at_most(SWIGLU_SEGMENT)
-        yield _Segment(routine, args, dtype, item, row, row * args.width + column, count, gate, weight.get())
+        gates = args.x + (row * args.width * 2 + column) * dtype.size
+        ups = gates + args.width * dtype.size
+        # The exponentials get a loop of their own: in one long chain of operations, the CPU could overlap few values.
+        divisors = routine.stack(vector(F32, SWIGLU_SEGMENT))
+        with routine.loop(0, count, _STEP) as start:
+            span = Span(start, _STEP)
+            for offset in range(0, _STEP * dtype.size, LINE):
+                (ups + start * dtype.size + offset).prefetch(2)
+            span.store(divisors, silu_divisor(load_floats(span, gates, dtype), limit))
+
+        def activations(start: Value) -> Value:
+            span = Span(start, _STEP)
+            gate, up = (load_floats(span, half, dtype) for half in (gates, ups))
+            return swiglu(gate, up, limit, span.load(divisors, F32)) * weight.get()
+
+        yield _Segment(routine, args, row, row * args.width + column, count, activations)
+
+
+def _group_of(row: Value, ends: Value, groups: Value) -> Value:
+    """By bisection. A row past the last group counts to that one; the caller clears what it gives."""
+    routine = row.routine
+    low, high = Variable(routine.constant(0)), Variable(groups - 1)
+    with routine.loop(routine.overloaded("ctlz", groups, routine.constant(0, ir.IntType(1))), 64):
+        middle = (low.get() + high.get()) >> 1
+        after = ((ends + middle * 8).load(I64) < row + 1) & (middle < high.get())
+        low.set(low.get().unless(after, middle + 1))
+        high.set(middle.unless(after, high.get()))
+    return low.get()
 
 
 def _power_of_two(biased_exponent: Value) -> Value:
@@ -153,22 +171,35 @@ def block_quantise(target: Target, dtype: DType, out: DType, mode: int, round_sc
     return str(library)
 
 
-def segment_maxima(target: Target, dtype: DType) -> str:
+def group_maxima(target: Target, dtype: DType) -> str:
     library = Library(target)
     with _segments(library, dtype) as segment:
-        largest = Variable(segment.routine.constant(0, I32, _STEP))
-        with segment.routine.loop(0, segment.count, _STEP) as start:
+        routine, args = segment.routine, segment.args
+        largest = Variable(routine.constant(0, I32, _STEP))
+        with routine.loop(0, segment.count, _STEP) as start:
             largest.set(largest.get().at_least(magnitude(segment.activations(start))))
-        (segment.args.y_scale + segment.item * 4).store(largest.get().reduce("smax"))
+        place, bits = args.per_group + _group_of(segment.row, args.ends, args.groups) * 4, largest.get().reduce("smax")
+        routine.builder.atomic_rmw("max", place.ir, bits.ir, "monotonic")
     return str(library)
 
 
-def hifloat8_quantise(target: Target, dtype: DType) -> str:
+def _dynamic_multiplier(segment: _Segment, group: Value, grouped: bool) -> Value:
+    """Every segment of a group writes the same y_scale."""
+    args = segment.args
+    largest, top = (args.per_group + group * 4).load(F32).at_least(HIFLOAT8_AMAX_FLOOR), float_from_bits(args.top_bits)
+    with segment.routine.when(segment.row < (args.ends + group * 8).load(I64)):
+        (args.y_scale + group * 4).store(largest / top)
+    return top / largest if grouped else top.like(1.0) / (largest / top)
+
+
+def hifloat8_quantise(target: Target, dtype: DType, mode: int, grouped: bool) -> str:
     library = Library(target)
     with _segments(library, dtype) as segment:
         routine, args = segment.routine, segment.args
         codes, keys = routine.table("codes", hifloat8_codes().tobytes()), routine.stack(vector(I32, SWIGLU_SEGMENT))
-        multiplier = (args.y_scale + segment.row * 4).load(F32)
+        group = _group_of(segment.row, args.ends, args.groups)
+        static = mode == HIFLOAT8_STATIC
+        multiplier = (args.per_group + group * 4).load(F32) if static else _dynamic_multiplier(segment, group, grouped)
         with routine.loop(0, segment.count, _STEP) as start:
             values = segment.activations(start)
             with routine.when(args.y_origin.is_given()):
@@ -182,17 +213,18 @@ def hifloat8_quantise(target: Target, dtype: DType) -> str:
 
 def dequantise(target: Target, dtype: DType, mode: int) -> str:
     library, per_byte = Library(target), 8 // dtype.bits
-    with library.item_loop(DequantizeArguments._fields, ("y", "scales", "out")) as (routine, args, item):
+    with library.item_loop(DequantizeArguments._fields, ("y", "scales", "out", "ends")) as (routine, args, item):
         values = code_values(dtype)
         if per_byte == 2:
             values = np.stack([np.tile(values, 16), np.repeat(values, 16)], axis=1)
         table = routine.table("values", values.tobytes())
         powers = routine.table("powers", code_values(E8M0).tobytes())
+        owner = _group_of(item / args.blocks_per_row, args.ends, args.groups) if dtype is HIFLOAT8 else item
         with routine.loop(item * DEQUANTIZE_BLOCK, (item + 1) * DEQUANTIZE_BLOCK, _STEP) as first:
             if mode == MX:
                 scale = powers.at((args.scales + first / _STEP).load(I8), F32)
             else:
-                scale = (args.scales + (item / args.blocks_per_row if dtype is HIFLOAT8 else item) * 4).load(F32)
+                scale = (args.scales + owner * 4).load(F32)
             for start in (first + step for step in range(0, _STEP, 8)):
                 codes = [(args.y + start / per_byte + byte).load(I8) for byte in range(8 // per_byte)]
                 decoded = concatenate([table.at(code, F32, per_byte) for code in codes])

@@ -50,6 +50,10 @@ def load_floats(span: Span, row: Value, dtype: DType) -> Value:
     return widen(span.load(row, STORED[dtype]), dtype)
 
 
+def float_from_bits(argument: Value) -> Value:
+    return argument.cast("trunc", I32).view(F32)
+
+
 def magnitude(value: Value) -> Value:
     """The bits of |value|. As integers they order like the values, with NaN above Inf."""
     return value.view(I32) & ABS_MASK
@@ -92,9 +96,12 @@ def _gated(z: Value, gate: Value) -> Value:
     return z / (exp(-gate) + 1.0)
 
 
-def swiglu(gate: Value, up: Value, limit: Value) -> Value:
-    gate = gate.at_most(limit)
-    return _gated(gate, gate) * up.clamp(-limit, limit)
+def silu_divisor(gate: Value, limit: Value) -> Value:
+    return exp(-gate.at_most(limit)) + 1.0
+
+
+def swiglu(gate: Value, up: Value, limit: Value, divisor: Value) -> Value:
+    return gate.at_most(limit) / divisor * up.clamp(-limit, limit)
 
 
 def activate(z: Value, act_type: int) -> Value:
