@@ -29,7 +29,11 @@ def _draw(shape: list[int], dtype: torch.dtype, low: Any, high: Any) -> Tensor:
     if not isinstance(low, str):
         return torch.empty(shape).uniform_(low, high).to(dtype)
     values, chance = torch.empty(shape).uniform_(-1, 1), torch.rand(shape)
-    special = torch.where(chance < 0.5, torch.nan, values) if low == "nan" else torch.where(chance < 0.1, values * torch.inf, values)
+    special = (
+        torch.where(chance < 0.5, torch.nan, values)
+        if low == "nan"
+        else torch.where(chance < 0.1, values * torch.inf, values)
+    )
     return special.to(dtype)
 
 
@@ -41,7 +45,7 @@ def _errors(out: Tensor, golden: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def passes(out: Tensor, golden: Tensor, native: Tensor, threshold: float | None = None) -> bool:
-    """`golden` is the reference rounded to the output's dtype; `native` is the plain formula at the case's precision."""
+    """`golden` is the reference, rounded to the output's dtype. `native` is plain torch at the case's precision."""
     if out.shape != golden.shape or out.dtype != golden.dtype or not out.is_contiguous():
         return False
     if not out.is_floating_point():
@@ -57,7 +61,9 @@ def passes(out: Tensor, golden: Tensor, native: Tensor, threshold: float | None 
         absolute, relative = _errors(values, golden)
         small, far = golden.abs() < small_below, relative > 10 * threshold
         cancelled = ~small & (golden.abs() < cancelled_below) & (values.abs() < cancelled_below)
-        return [int(bad.sum()) for bad in (small & (absolute > small_error), cancelled & far, ~small & ~cancelled & far)]
+        return [
+            int(bad.sum()) for bad in (small & (absolute > small_error), cancelled & far, ~small & ~cancelled & far)
+        ]
 
     counts = zip(bad_counts(out), bad_counts(native), (1, 1, 0), strict=True)
     return all(own <= 2 * max(theirs, least) for own, theirs, least in counts)
@@ -80,7 +86,10 @@ def _grouped_matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None, **att
     if attrs["split_item"] >= 2:
         return passes(result, golden, native)
     parts = zip(result, _groups(attrs["group_list"]), strict=True)
-    return all(passes(part, golden[rows], native[rows]) if part.numel() else part.shape == golden[rows].shape for part, rows in parts)
+    return all(
+        passes(part, golden[rows], native[rows]) if part.numel() else part.shape == golden[rows].shape
+        for part, rows in parts
+    )
 
 
 def _swiglu_quant(x: Tensor, weight: Tensor, weight_scale: Tensor, x_scale: Tensor, group_list: list[int]) -> bool:

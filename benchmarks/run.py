@@ -57,7 +57,9 @@ def _row(workload: workloads.Workload) -> str:
     rivals = _checked_peers(workload)
     times = interleaved_seconds({"moefuse": workload.ours, **rivals}, workload.rotation)
     ours, fastest = statistics.median(times["moefuse"]), min(rivals, key=lambda name: statistics.median(times[name]))
-    low, ratio, high = statistics.quantiles(peer / own for peer, own in zip(times[fastest], times["moefuse"], strict=True))
+    low, ratio, high = statistics.quantiles(
+        peer / own for peer, own in zip(times[fastest], times["moefuse"], strict=True)
+    )
     compute = workload.operations / ceilings.peak_rate(own_dtype(workload.dtype))
     floor = max(workload.bytes_moved / ceilings.read_bandwidth(), compute)
     rate = f"{workload.operations / ours / 1e9:.0f}" if workload.operations else "-"
@@ -76,7 +78,9 @@ def main() -> None:
     dtypes = (torch.int8, torch.bfloat16, torch.float32)
     peaks = ", ".join(f"{ceilings.peak_rate(own_dtype(dtype)) / 1e9:.0f} GOP/s {own_dtype(dtype)}" for dtype in dtypes)
     print(f"Ceilings: {ceilings.read_bandwidth() / 1e9:.0f} GB/s read, {peaks}\n")
-    print(f"{'case':62}{'ms':>8} {'GOP/s':>6} {'GB/s':>6} {'floor':>6} {'vs peer':>7} {'(quartiles)':>13}  fastest peer")
+    print(
+        f"{'case':62}{'ms':>8} {'GOP/s':>6} {'GB/s':>6} {'floor':>6} {'vs peer':>7} {'(quartiles)':>13}  fastest peer"
+    )
     for case in cases:
         row = _row(workloads.build(case))
         print(f"{case!s:62}{row}", flush=True)

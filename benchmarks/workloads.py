@@ -1,7 +1,7 @@
 """Turns a case into inputs, a moefuse call and its peers."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ class Workload(NamedTuple):
 
     rotation: list[Any]
     ours: Callable[[Any], Any]
-    peers: dict[str, Callable[[Any], Any]]
+    peers: Mapping[str, Callable[[Any], Any]]
     agrees: Callable[[Tensor, Tensor], bool]
     operations: int
     bytes_moved: int
@@ -36,7 +36,7 @@ def _random(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 def _promising(products: dict[str, peers.Product], x: Tensor, weight: Tensor) -> dict[str, peers.Product]:
     """Leaves out peers that take four times the best on a few rows. Some would take minutes on all of them."""
-    seconds = {}
+    seconds: dict[str, float] = {}
     for name, product in products.items():
         for _ in range(3):
             start = time.perf_counter()
@@ -115,7 +115,8 @@ def _same_codes(ours: Tensor, theirs: Tensor) -> bool:
 
 def _swiglu(case: Swiglu) -> Workload:
     x = torch.randn(case.rows, case.width).bfloat16()
-    ours, plain = partial(moe.swiglu_group_quant, **SWIGLU_OPTIONS[case.form]), peers.SWIGLU[case.form]
+    ours: Callable[[Tensor], Any] = partial(moe.swiglu_group_quant, **SWIGLU_OPTIONS[case.form])
+    plain = peers.SWIGLU[case.form]
     rivals = {"eager": plain, "inductor": torch.compile(plain, dynamic=False)}
     # A small input comes fresh from the matmul before it, and so from the cache.
     rotation = [x.clone() for _ in range(_ROTATED_BYTES // x.nbytes if x.nbytes > 1 << 20 else 1)]

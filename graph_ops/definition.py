@@ -115,7 +115,7 @@ class Call:
     def dtypes(self, table: Sequence[DTypeRow] = ()) -> None:
         """Narrows the dtype table argument by argument, so that the first one that cannot fit is named."""
         rows = table or self.operator.dtype_table
-        deciding = []
+        deciding: list[str] = []
         for name in rows[0]:
             value = getattr(self.args, name)
             if value is None and all(None not in row[name] for row in rows):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .definition import Attr, Call, Input, Operator, TensorSpec, differs
-from .dtypes import BFLOAT16, FLOAT16, FLOAT32, INDICES, INT8, INT32, DType
+from .dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INDICES, INT8, INT32, DType
 from .groups import running_totals
 from .layouts import check_nz_shape
 from .matmul import expert_dims, row_dims
@@ -125,7 +125,7 @@ GROUPED_MATMUL_WITH_ROUTING = Operator(
     ),
     outputs=("y",),
     dtype_table=(
-        *({"out_dtype": [None], "x": [t], "weight": [t], **_ROUTING_DTYPES} for t in (FLOAT16, BFLOAT16, FLOAT32)),
+        *({"out_dtype": (None,), "x": (t,), "weight": (t,), **_ROUTING_DTYPES} for t in FLOATS),
         {"out_dtype": [FLOAT16, BFLOAT16], "x": [INT8], "weight": [INT8], **_ROUTING_DTYPES},
     ),
     rule=_with_routing,

@@ -83,7 +83,7 @@ def show_layer(router: Tensor, gate_up: Tensor, down: Tensor, top_k: int, x: Ten
 
     stored = str(down.dtype).removeprefix("torch.")
     plain = {f"torch {stored}": partial(_plain_torch, layer, gate_up, down), "torch float32": in_float32}
-    runs = {"eager": layer, "GE graph": compiled, **plain}
+    runs: dict[str, Callable[[Tensor], Tensor]] = {"eager": layer, "GE graph": compiled, **plain}
     print(
         f"\nMedian ms; plain torch is torch._grouped_mm\n{'tokens':>6}", *(f"{name:>15}" for name in runs), "  speed-up"
     )

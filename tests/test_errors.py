@@ -120,7 +120,8 @@ VALUES = [
     (
         "swiglu_quant",
         {"group_list": [2, 5, 8, 8], "group_list_type": 1},
-        "group_list sums to 23; expected at most 8, the number of rows. It is valid as running totals: pass group_list_type=0",
+        "group_list sums to 23; expected at most 8, the number of rows. "
+        "It is valid as running totals: pass group_list_type=0",
     ),
     ("quant_gmm-bf16", {"group_list": [2**62] * 4}, "group_list sums to 18446744073709551616; expected at most 8"),
     ("quant_gmm-bf16", {"group_list": [5, -1, 2, 2]}, "group_list holds -1; expected no negative entry"),

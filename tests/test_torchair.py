@@ -139,7 +139,8 @@ def test_importing_keeps_signal_handlers_and_leaves_torch_npu_out():
         signal.signal(signal.SIGTERM, mine := lambda *_: None)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         import moefuse.torchair
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler and signal.getsignal(signal.SIGTERM) is mine
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        assert signal.getsignal(signal.SIGTERM) is mine
         assert "torch_npu" not in sys.modules
     """)
 

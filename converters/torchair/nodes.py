@@ -202,7 +202,9 @@ NODES: dict[str, Node] = {
         "sort_policy",
     ),
     "Sort": _node(lambda x, axis=-1, **options: _with_int32_indices(x.sort(dim=axis, **{"stable": False, **options}))),
-    "LayerNormV4": _node(lambda x, shape, *affine, epsilon: torch.native_layer_norm(x, _ints(shape), *affine, epsilon)),
+    "LayerNormV4": _node(
+        lambda x, shape, gain, shift, epsilon: torch.native_layer_norm(x, _ints(shape), gain, shift, epsilon)
+    ),
     # Matmuls
     "MatMul": _node(_matmul),
     "MatMulV2": _node(_matmul, offset_x=0),

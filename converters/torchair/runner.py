@@ -83,8 +83,10 @@ class HostGraph:
         self._constants = {f"{node.name}:0": attributes(node)["value"] for node in nodes if node.type == "Const"}
         self._inputs = {f"{node.name}:0": node.attr["index"].i for node in nodes if node.type in _INPUTS}
         # TorchAir passes a symbolic integer as one element, where its Data node declares a scalar.
-        self._scalars = [f"{node.name}:0" for node in nodes if node.type in _INPUTS and not node.output_desc[0].shape.dim]
-        self._outputs, self._steps = _data_inputs(output), []
+        self._scalars = [
+            f"{node.name}:0" for node in nodes if node.type in _INPUTS and not node.output_desc[0].shape.dim
+        ]
+        self._outputs, self._steps = _data_inputs(output), list[_Step]()
         used_later = {"", *self._outputs}
         for node in reversed([node for node in nodes if node.type not in _SOURCES]):
             inputs, outputs = _data_inputs(node), [f"{node.name}:{index}" for index in range(len(node.output_desc))]

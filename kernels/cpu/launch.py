@@ -89,7 +89,7 @@ def address_of(values: array) -> int:
 def array_at(address: int, spec: TensorSpec) -> np.ndarray:
     """A view of a contiguous tensor whose dtype NumPy has."""
     memory = (ctypes.c_char * spec.nbytes).from_address(address)
-    return np.ndarray(spec.shape, spec.dtype.name, memory if address else None)
+    return np.ndarray(spec.shape, spec.dtype.name, memoryview(memory) if address else None)
 
 
 def list_reader(spec: TensorSpec | None) -> Callable[[int], list[int]]:

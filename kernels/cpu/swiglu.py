@@ -62,7 +62,10 @@ def dequantize(setting: Setting) -> Kernel:
     read = list_reader(args.group_index)
 
     def run(y: int, y_scale: int, group_index: int, scale: int, values: int) -> None:
-        ends, scales = array("q", group_index_ends(call, read(group_index))), scale if mode == HIFLOAT8_STATIC else y_scale
+        ends, scales = (
+            array("q", group_index_ends(call, read(group_index))),
+            scale if mode == HIFLOAT8_STATIC else y_scale,
+        )
         decode(ends[-1] * blocks, DequantizeArguments(y, scales, values, blocks, address_of(ends), len(ends)))
         zero_rows(values, out, rows, ends[-1])
 

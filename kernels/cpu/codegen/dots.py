@@ -69,7 +69,9 @@ def _zip(a: Value, b: Value, block: int) -> list[Value]:
     """Takes lanes from both in turn, within each block of lanes: from its lower half, and from its upper half."""
     firsts, picks = range(0, a.lanes, block), range(block // 2)
     return [
-        a.shuffle([first + half + lane + side for first in firsts for lane in picks for side in (0, a.lanes)], b).pinned()
+        a.shuffle(
+            [first + half + lane + side for first in firsts for lane in picks for side in (0, a.lanes)], b
+        ).pinned()
         for half in (0, block // 2)
     ]
 

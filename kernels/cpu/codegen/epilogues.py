@@ -1,7 +1,7 @@
 """What happens to a row of the GEMM's sums."""
 
 from moefuse.graph_ops import int8
-from moefuse.graph_ops.dtypes import FLOAT32, INT8, INT64, DType
+from moefuse.graph_ops.dtypes import FLOAT32, INT8, INT64
 
 from ..jobs import SCATTER, SWIGLU, Epilogue
 from ..targets import Target

@@ -71,8 +71,8 @@ def _pack(library: Library, geometry: Geometry, k_contiguous: bool, chunked: boo
             for first in range(0, strip, count):
                 rows = [load(word * depth + k, routine.constant(first), count) for k in range(depth)]
                 for index, operand in enumerate(column_operands(geometry, rows)):
-                    panel, column = divmod(first + index * lanes, geometry.panel)
-                    (panels + (words * panel + word) * step + column * WORD).store(operand)
+                    panel, within = divmod(first + index * lanes, geometry.panel)
+                    (panels + (words * panel + word) * step + within * WORD).store(operand)
 
 
 def _tile(library: Library, geometry: Geometry, rows: int) -> None:

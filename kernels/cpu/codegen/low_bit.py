@@ -39,7 +39,7 @@ class _Segment(NamedTuple):
     args: Any
     row: Value
     first: Value  # index in all of y
-    count: Value
+    length: Value
     activations: Callable[[Value], Value]  # of the values from this index in the segment on
 
 
@@ -159,9 +159,9 @@ def block_quantise(target: Target, dtype: DType, out: DType, mode: int, round_sc
                 (args.y + (segment.first + first + offset) / (8 // out.bits)).store(_encode(values, out, finite))
 
         # Two loops, so that no block waits for its own maximum.
-        with routine.loop(0, segment.count, block) as first:
+        with routine.loop(0, segment.length, block) as first:
             (maxima + first / block * 4).store(largest_of(first, activate))
-        with routine.loop(0, segment.count, block) as first:
+        with routine.loop(0, segment.length, block) as first:
             largest = (maxima + first / block * 4).load(I32)
             with routine.branch(largest < EXPONENT_MASK, likely=True) as (usual, unusual):
                 with usual:
@@ -176,7 +176,7 @@ def group_maxima(target: Target, dtype: DType) -> str:
     with _segments(library, dtype) as segment:
         routine, args = segment.routine, segment.args
         largest = Variable(routine.constant(0, I32, _STEP))
-        with routine.loop(0, segment.count, _STEP) as start:
+        with routine.loop(0, segment.length, _STEP) as start:
             largest.set(largest.get().at_least(magnitude(segment.activations(start))))
         place, bits = args.per_group + _group_of(segment.row, args.ends, args.groups) * 4, largest.get().reduce("smax")
         routine.builder.atomic_rmw("max", place.ir, bits.ir, "monotonic")
@@ -200,12 +200,12 @@ def hifloat8_quantise(target: Target, dtype: DType, mode: int, grouped: bool) ->
         group = _group_of(segment.row, args.ends, args.groups)
         static = mode == HIFLOAT8_STATIC
         multiplier = (args.per_group + group * 4).load(F32) if static else _dynamic_multiplier(segment, group, grouped)
-        with routine.loop(0, segment.count, _STEP) as start:
+        with routine.loop(0, segment.length, _STEP) as start:
             values = segment.activations(start)
             with routine.when(args.y_origin.is_given()):
                 Span(segment.first + start, _STEP).store(args.y_origin, narrow(values, dtype))
             (keys + start * 4).store((values * multiplier).view(I32).shift_in_zeros(HIFLOAT8_KEY_SHIFT))
-        with routine.loop(0, segment.count, 8) as start:
+        with routine.loop(0, segment.length, 8) as start:
             for index in (start + step for step in range(8)):
                 (args.y + segment.first + index).store(codes.at((keys + index * 4).load(I32), I8))
     return str(library)

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test lint bench
+
+demo: $(READY)
+	$(BIN)/moefuse demo
+
+test: $(READY)
+	$(BIN)/moefuse install-torchair
+	$(BIN)/pytest -q
+
+# mypy cannot follow the folders' mapping onto one package, so it reads an installed copy.
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build
+	$(BIN)/pip install --quiet --no-deps --no-compile --target build/installed .
+	MYPYPATH=build/installed:benchmarks $(BIN)/mypy build/installed/moefuse benchmarks samples
+
+bench: $(READY)
+	$(BIN)/python benchmarks/run.py
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
