@@ -21,6 +21,7 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/in_mindspore.py
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -41,10 +41,13 @@ def _checked_peers(workload: workloads.Workload) -> dict[str, Callable[[Any], An
     return usable
 
 
-def interleaved_seconds(calls: dict[str, Callable[[Any], Any]], rotation: list[Any]) -> dict[str, list[float]]:
+def interleaved_seconds(
+    calls: dict[str, Callable[[Any], Any]], rotation: list[Any], pause: float = 0
+) -> dict[str, list[float]]:
     inputs, times = cycle(rotation), {name: list[float]() for name in calls}
     for _ in range(_ROUNDS):
         for name, call in calls.items():
+            time.sleep(pause)
             start, count = time.perf_counter(), 0
             while (elapsed := time.perf_counter() - start) < _ROUND_SECONDS or not count:
                 call(next(inputs))

@@ -25,8 +25,10 @@ OPERATORS = (
     TO_FRACTAL_NZ,
     FROM_FRACTAL_NZ,
 )
+BY_NAME = {operator.name: operator for operator in OPERATORS}
 
 __all__ = [
+    "BY_NAME",
     "DST_TYPES",
     "OPERATORS",
     "REQUIRED",

@@ -15,8 +15,29 @@ from .errors import ArgumentError, ArgumentTypeError, either, refusal
 REQUIRED: Any = object()
 
 
+class _Unknown:
+    """A size that is known only at run time. No comparison with it holds, so a rule finds nothing to refuse."""
+
+    def _never(self, other: object) -> bool:
+        return False
+
+    def _unknown(self, other: object) -> _Unknown:
+        return self
+
+    __eq__ = __ne__ = __lt__ = __gt__ = __le__ = __ge__ = _never
+    __add__ = __sub__ = __mul__ = __rmul__ = __floordiv__ = __mod__ = _unknown
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return "?"
+
+
+# Rules must therefore test for what is wrong (`size != 8`), never for what is right (`not size == 8`).
+UNKNOWN: Any = _Unknown()
+
+
 class TensorSpec(NamedTuple):
-    """A tensor without its values. A size may be a framework's symbolic integer."""
+    """A tensor without its values. A size may be UNKNOWN, or a framework's symbolic integer."""
 
     shape: tuple[int, ...]
     dtype: DType
@@ -35,7 +56,7 @@ class TensorSpec(NamedTuple):
 class Input:
     name: str
     optional: bool = False
-    listable: bool = False  # also given as a Python list of integers
+    listable: DType | None = None  # set if it may come as a Python list of integers, to the dtype that it then gets
 
 
 @dataclass(frozen=True)
@@ -78,6 +99,13 @@ class Operator:
     @cached_property
     def defaults(self) -> tuple[Any, ...]:
         return (*(None for _ in self.inputs), *(attr.default for attr in self.attrs))
+
+    def own_attrs(self, values: Sequence[Any], own_dtype: Callable[[Any], DType]) -> list[Any]:
+        """A framework's values as plain Python ones, and its dtypes as this package's."""
+        return [
+            attr.kind(value) if attr.kind is not DType else None if value is None else own_dtype(value)
+            for attr, value in zip(self.attrs, values, strict=True)
+        ]
 
     def bind(self, inputs: Sequence[TensorSpec | None], attrs: Sequence[Any]) -> Call:
         """Checks a call and infers its outputs."""

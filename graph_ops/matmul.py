@@ -11,7 +11,7 @@ MAX_INT8_DEPTH = 65535  # the vendor's limit; it also keeps every sum inside int
 MAX_QUANT_GMM_EXPERTS = 1024
 NO_ACTIVATION, RELU, GELU_TANH, FAST_GELU, SILU = ACTIVATIONS = (0, 1, 2, 4, 5)
 
-GROUP_LIST = Input("group_list", listable=True)
+GROUP_LIST = Input("group_list", listable=INT64)
 GROUP_LIST_TYPE = Attr("group_list_type", int, 0)
 
 
@@ -53,13 +53,13 @@ def _grouped_matmul(call: Call) -> tuple[TensorSpec, ...]:
 def _split_k(call: Call) -> tuple[TensorSpec, ...]:
     call.choice("group_list_type", (0, 1))
     call.dtypes()
-    rows, depth = call.dims("x", "R", "M")
+    depth, rows = call.dims("x", "M", "K")
     _, columns = call.dims("other", "M", "N")
     call.shape("other", M=depth, N=columns)
     (groups,) = call.dims("group_list", "E")
     if groups < 1:
         call.refuse_shape("group_list", "at least one group")
-    return (TensorSpec((groups, rows, columns), call.args.out_dtype or call.args.x.dtype),)
+    return (TensorSpec((groups, rows, columns), call.args.x.dtype),)
 
 
 def _swiglu_quant(call: Call) -> tuple[TensorSpec, ...]:
@@ -103,14 +103,14 @@ GROUPED_MATMUL = Operator(
     rule=_grouped_matmul,
 )
 
-# y[g] = x[:, rows of g] @ other[rows of g]: the gradient of grouped_matmul's weight and bias.
+# y[g] = x[rows of g].T @ other[rows of g]: the gradient of grouped_matmul's weight and bias.
 GROUPED_MATMUL_SPLIT_K = Operator(
     "grouped_matmul_split_k",
     "MoefuseGroupedMatmulSplitK",
     inputs=(Input("x"), Input("other"), GROUP_LIST),
-    attrs=(GROUP_LIST_TYPE, Attr("out_dtype", DType, None)),
+    attrs=(GROUP_LIST_TYPE,),
     outputs=("y",),
-    dtype_table=tuple({"x": [t], "other": [t], "group_list": INDICES, "out_dtype": [t, FLOAT32]} for t in FLOATS),
+    dtype_table=tuple({"x": [t], "other": [t], "group_list": INDICES} for t in FLOATS),
     rule=_split_k,
 )
 
@@ -160,6 +160,5 @@ def group_ends(call: Call, group_list: list[int]) -> list[int]:
     else:
         counts = call.args.group_list_type == 1
         other_way = "pass group_list_type=0" if counts else "pass group_list_type=1"
-    rows = call.args.x.shape[1 if operator is GROUPED_MATMUL_SPLIT_K else 0]
-    exact = operator is GROUPED_MATMUL
+    rows, exact = call.args.x.shape[0], operator is GROUPED_MATMUL
     return running_totals(call, "group_list", group_list, counts=counts, rows=rows, exact=exact, other_way=other_way)

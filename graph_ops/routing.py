@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .definition import Attr, Call, Input, Operator, TensorSpec, differs
-from .dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INDICES, INT8, INT32, DType
+from .dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INDICES, INT8, INT32, INT64, DType
 from .groups import running_totals
 from .layouts import check_nz_shape
 from .matmul import expert_dims, row_dims
@@ -109,8 +109,8 @@ GROUPED_MATMUL_WITH_ROUTING = Operator(
     inputs=(
         Input("x"),
         Input("weight"),
-        Input("ecounts", listable=True),
-        Input("indices", listable=True),
+        Input("ecounts", listable=INT32),
+        Input("indices", listable=INT32),
         Input("scale", optional=True),
         Input("scale2", optional=True),
     ),
@@ -134,7 +134,7 @@ GROUPED_MATMUL_WITH_ROUTING = Operator(
 ROUTE = Operator(
     "route",
     "MoefuseRoute",
-    inputs=(Input("topk_ids", listable=True),),
+    inputs=(Input("topk_ids", listable=INT64),),
     attrs=(Attr("num_experts", int),),
     outputs=("group_list", "token_indices", "order"),
     dtype_table=({"topk_ids": INDICES},),

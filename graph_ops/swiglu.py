@@ -16,6 +16,7 @@ from .dtypes import (
     FLOATS,
     HIFLOAT8,
     INDICES,
+    INT64,
     UINT8,
     DType,
 )
@@ -129,7 +130,7 @@ def _dequantize(call: Call) -> tuple[TensorSpec, ...]:
     return (TensorSpec((*leading, width), FLOAT32),)
 
 
-_GROUP_INDEX = Input("group_index", optional=True, listable=True)
+_GROUP_INDEX = Input("group_index", optional=True, listable=INT64)
 
 SWIGLU_GROUP_QUANT = Operator(
     "swiglu_group_quant",
@@ -156,7 +157,12 @@ DEQUANTIZE = Operator(
     attrs=(DstTypeAttr("dst_type", int, 291), Attr("quant_mode", int, BLOCK_FP8)),
     outputs=("values",),
     dtype_table=(
-        {"y": [E5M2, E4M3, UINT8], "y_scale": [FLOAT32, E8M0, UINT8], "group_index": INDICES, "scale": [FLOAT32]},
+        {
+            "y": [E5M2, E4M3, HIFLOAT8, UINT8],
+            "y_scale": [FLOAT32, E8M0, UINT8],
+            "group_index": INDICES,
+            "scale": [FLOAT32],
+        },
     ),
     rule=_dequantize,
 )

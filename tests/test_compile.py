@@ -150,7 +150,7 @@ def test_opcheck(example):
 
 def test_opcheck_of_the_operators_without_a_public_function():
     x, weight = torch.randn(9, 5, requires_grad=True), torch.randn(EXPERTS, 5, 7, requires_grad=True)
-    ends, other = [2, 2, 5, 9], torch.randn(5, 3, requires_grad=True)
+    ends, other = [2, 2, 5, 9], torch.randn(9, 3, requires_grad=True)
     torch.library.opcheck(torch.ops.moefuse.grouped_matmul_split_k.default, (x, other, torch.tensor([1, 4])))
     torch.library.opcheck(torch.ops.moefuse.grouped_matmul.default, (x, weight, None, torch.tensor(ends), 2))
     torch.library.opcheck(torch.ops.moefuse.grouped_matmul.List, (x, weight, None, ends))

@@ -130,7 +130,7 @@ def guarded(request, monkeypatch):
 
     monkeypatch.setattr(torch, "empty", lambda *args, **options: guard(empty(*args, **options)))
     monkeypatch.setattr(threads._Memory, "__init__", guarded_scratch)
-    vars(threads._local).clear()
+    monkeypatch.setattr(threads, "_idle", [])
     return guard
 
 

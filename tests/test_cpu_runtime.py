@@ -62,7 +62,7 @@ QUANTISE = """
 
     call = graph_ops.DYNAMIC_QUANT.bind([graph_ops.TensorSpec((1, 2), FLOAT32)], [])
     buffers = np.float32([1, -2]), np.int8([0, 0]), np.float32([0])
-    cpu.prepare(call, {}, 1, cpu.current_target())[0](*(buffer.ctypes.data for buffer in buffers))
+    cpu.prepare(call, [None], 1, cpu.current_target())[0](*(buffer.ctypes.data for buffer in buffers))
     assert buffers[1].tolist() == [64, -127] and "torch" not in sys.modules
     print("compiled" if "numba" in sys.modules else "cached", end="")
 """

@@ -42,7 +42,7 @@ STATIC = [
     ("quant_gmm", {"group_list": None}, "group_list is None; expected one entry per expert"),
     ("quant_gmm", {"act_type": 3}, "act_type is 3; expected 0, 1, 2, 4 or 5"),
     ("quant_gmm", {"output_dtype": torch.float32}, "output_dtype is float32; expected float16, None, bfloat16 or int8"),
-    ("quant_gmm", {"output_dtype": "float16"}, "output_dtype is of type str; expected a torch dtype or None"),
+    ("quant_gmm", {"output_dtype": "float16"}, "output_dtype is of type str; expected a dtype or None"),
     (
         "quant_gmm",
         {"output_dtype": torch.bfloat16},
@@ -70,7 +70,7 @@ STATIC = [
     ("block_fp8", {"x": ones(())}, "x has shape []; expected 1 to 8 dimensions"),
     ("block_fp8", {"quant_mode": 4}, "quant_mode is 4; expected 0, 1, 2 or 3"),
     ("block_fp8", {"dst_type": 296}, "dst_type is 296; expected 23, 24, 291 or 292 when quant_mode is 0"),
-    ("block_fp8", {"dst_type": torch.int8}, "dst_type is torch.int8; expected float8_e5m2, float8_e4m3fn"),
+    ("block_fp8", {"dst_type": torch.int8}, "dst_type is torch.int8; expected an integer code"),
     ("block_fp8", {"block_size": 32}, "block_size is 32; expected 0 or 128 when quant_mode is 0"),
     ("block_fp8", {"output_origin": True}, "output_origin is True; expected False when quant_mode is 0"),
     ("block_fp8", {"weight": ones(7)}, "weight has shape [7]; expected 8 elements, one per row of x"),

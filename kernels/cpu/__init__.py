@@ -1,6 +1,6 @@
 """Tuned CPU kernels. They work on addresses and know no framework."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from moefuse.graph_ops import Call
 
@@ -8,6 +8,8 @@ from . import matmul, operands, swiglu
 from .launch import Kernel, Setting, with_huge_pages
 from .targets import Target, current_target
 from .threads import share_openmp_threads
+
+PLANS = 4096  # how many prepared kernels a caller should keep
 
 _PLANNERS: dict[str, Callable[[Setting], Kernel]] = {
     "grouped_matmul": matmul.grouped_matmul,
@@ -27,14 +29,17 @@ _PLANNERS: dict[str, Callable[[Setting], Kernel]] = {
 }
 
 
-def prepare(call: Call, strides: dict[str, tuple[int, ...]], threads: int, target: Target) -> tuple[Kernel, set[str]]:
-    """The kernel for a checked call, given the strides of its non-contiguous inputs.
+def prepare(
+    call: Call, strides: Sequence[tuple[int, ...] | None], threads: int, target: Target
+) -> tuple[Kernel, set[int]]:
+    """The kernel for a checked call. `strides` has an entry per input: None if it is contiguous or absent.
 
-    Also gives the names of those among them that the kernel needs as contiguous copies.
+    Also gives the places of the inputs that the kernel needs as contiguous copies.
     """
-    setting = Setting(call, strides, threads, target)
-    kernel = _PLANNERS[call.operator.name](setting)
-    return with_huge_pages(kernel, call), set(strides) - setting.in_place
+    names = [tensor.name for tensor in call.operator.inputs]
+    setting = Setting(call, {name: given for name, given in zip(names, strides, strict=True) if given}, threads, target)
+    kernel = with_huge_pages(_PLANNERS[call.operator.name](setting), call)
+    return kernel, {names.index(name) for name in setting.strides.keys() - setting.in_place}
 
 
-__all__ = ["Kernel", "Target", "current_target", "prepare", "share_openmp_threads"]
+__all__ = ["PLANS", "Kernel", "Target", "current_target", "prepare", "share_openmp_threads"]

@@ -113,7 +113,6 @@ class Gemm:
             lanes=geometry.lanes,
             panel=geometry.panel,
             strip=strip,
-            slab=geometry.slab,
             chains=geometry.chains,
             prefetches=geometry.prefetches,
             few_rows=few_rows,

@@ -59,7 +59,6 @@ class GemmPlan(NamedTuple):
     lanes: int
     panel: int
     strip: int
-    slab: int
     chains: int
     prefetches: int
 

@@ -24,6 +24,7 @@ ItemLoop = Callable[[int, Sequence[int]], None]
 
 _PARALLEL_VALUES = 1 << 15  # below this, waking threads costs more than it saves
 _TASK_VALUES = 1 << 14
+_BAND_ROWS = 32
 _HUGE_PAGE = 2 << 20
 
 
@@ -86,10 +87,18 @@ def address_of(values: array) -> int:
     return values.buffer_info()[0]
 
 
-def array_at(address: int, spec: TensorSpec) -> np.ndarray:
-    """A view of a contiguous tensor whose dtype NumPy has."""
+def array_at(address: int, spec: TensorSpec, as_bits: bool = False) -> np.ndarray:
+    """A view of a contiguous tensor: in its own dtype, if NumPy has that, or as unsigned integers."""
     memory = (ctypes.c_char * spec.nbytes).from_address(address)
-    return np.ndarray(spec.shape, spec.dtype.name, memoryview(memory) if address else None)
+    return np.ndarray(
+        spec.shape, f"u{spec.dtype.size}" if as_bits else spec.dtype.name, memoryview(memory) if address else None
+    )
+
+
+def transpose_into(out: np.ndarray, matrix: np.ndarray) -> None:
+    """In bands whose cache lines stay loaded, which is several times faster than all at once."""
+    for row in range(0, len(matrix), _BAND_ROWS):
+        out[:, row : row + _BAND_ROWS] = matrix[row : row + _BAND_ROWS].T
 
 
 def list_reader(spec: TensorSpec | None) -> Callable[[int], list[int]]:

@@ -10,7 +10,7 @@ from moefuse.graph_ops.swiglu import clamp_bound
 
 from .gemm import Gemm, GemmShape, WeightLayout
 from .jobs import SCATTER, SPLIT_K, STORE, SWIGLU, Epilogue
-from .launch import Kernel, Setting, array_at, contiguous_strides, list_reader, zero_rows
+from .launch import Kernel, Setting, array_at, contiguous_strides, list_reader, transpose_into, zero_rows
 from .tiles import CHUNK
 
 
@@ -47,13 +47,16 @@ def grouped_matmul(setting: Setting) -> Kernel:
 def grouped_matmul_split_k(setting: Setting) -> Kernel:
     call, args, (out,) = setting.call, setting.call.args, setting.call.outputs
     groups, rows, columns = out.shape
-    shape = GemmShape(groups, rows, args.x.shape[1], columns, rows)
+    shape = GemmShape(groups, rows, args.x.shape[0], columns, rows)
     layout = WeightLayout(False, 0, columns * args.x.dtype.size)
     gemm = Gemm(setting.target, setting.threads, args.x.dtype, shape, layout, Epilogue(SPLIT_K, out.dtype))
     read = list_reader(args.group_list)
 
     def run(x: int, other: int, group_list: int, y: int) -> None:
-        gemm(group_ends(call, read(group_list)), x, other, y)
+        ends, by_row = group_ends(call, read(group_list)), array_at(x, args.x, as_bits=True)
+        transposed = np.empty(by_row.shape[::-1], by_row.dtype)
+        transpose_into(transposed, by_row)
+        gemm(ends, transposed.ctypes.data, other, y)
 
     return run
 

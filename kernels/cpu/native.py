@@ -3,31 +3,24 @@
 import hashlib
 import os
 import pkgutil
-import tempfile
 import threading
 import uuid
 from collections.abc import Hashable
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
-from platformdirs import user_cache_path
 
 from moefuse import graph_ops
 
+from . import disk_cache
 from .targets import Target
 
-_DIGEST_SIZE = hashlib.sha256().digest_size
 _lock = threading.RLock()
 # A fork must not happen halfway through a compilation.
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("MOEFUSE_CACHE_DIR") or user_cache_path("moefuse"))
 
 
 @cache
@@ -69,29 +62,6 @@ def optimise(ir: str, machine: Any) -> Any:
     return module
 
 
-def _is_private(folder: Path) -> bool:
-    """Code is run from here, so nobody else may be able to write to it."""
-    status = folder.stat()
-    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
-
-
-def _read(path: Path) -> bytes | None:
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if _is_private(path.parent) and hashlib.sha256(stored[_DIGEST_SIZE:]).digest() == stored[:_DIGEST_SIZE]:
-            return stored[_DIGEST_SIZE:]
-    return None
-
-
-def _write(path: Path, payload: bytes) -> None:
-    # Without a writable cache, the next process compiles again.
-    with suppress(OSError):
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(payload).digest() + payload)
-        os.replace(file.name, path)
-
-
 def build(ir: str, target: Target | None) -> bytes:
     """The exported names on one line, then the object file."""
     machine = target_machine(target)
@@ -117,15 +87,14 @@ _libraries: dict[tuple[Hashable, ...], dict[str, int]] = {}
 
 def load(generator: str, target: Target | None, *description: Hashable) -> dict[str, int]:
     """Addresses of the functions in the IR that `generator`, 'module:function', writes for this description."""
+
+    def generate() -> bytes:
+        # Imported only here, so that a warm start loads neither Numba nor the generators.
+        write_ir = pkgutil.resolve_name(f"{__package__}.{generator}")
+        return build(write_ir(target, *description) if target else write_ir(*description), target)
+
     key = (generator, target, *description)
     with _lock:
         if key not in _libraries:
-            path = cache_folder() / "kernels" / hashlib.sha256(f"{_fingerprint()} {key!r}".encode()).hexdigest()[:32]
-            payload = _read(path)
-            if payload is None:
-                # Imported only here, so that a warm start loads neither Numba nor the generators.
-                generate = pkgutil.resolve_name(f"{__package__}.{generator}")
-                payload = build(generate(target, *description) if target else generate(*description), target)
-                _write(path, payload)
-            _libraries[key] = link(payload)
+            _libraries[key] = link(disk_cache.contents("kernels", f"{_fingerprint()} {key!r}".encode(), generate))
         return _libraries[key]

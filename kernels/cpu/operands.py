@@ -10,7 +10,7 @@ from moefuse.graph_ops.routing import sort_by_expert
 
 from .blocking import ceil_div
 from .jobs import INT8_COLUMN_RUN, Int8Arguments
-from .launch import Kernel, Setting, array_at
+from .launch import Kernel, Setting, array_at, transpose_into
 
 
 def dynamic_quant(setting: Setting) -> Kernel:
@@ -36,7 +36,7 @@ def quantize_weight(setting: Setting) -> Kernel:
         for expert, out in enumerate(array_at(y, setting.call.outputs[0])):
             source, scales = weight + expert * expert_stride, scale + expert * columns * 4
             by_row(columns, Int8Arguments(source, transposed.ctypes.data, scales, columns, depth, n_stride))
-            out[:] = transposed.T
+            transpose_into(out, transposed)
 
     return run
 

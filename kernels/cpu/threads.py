@@ -3,7 +3,6 @@
 import ctypes
 import os
 import struct
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
@@ -17,7 +16,7 @@ from .tiles import LINE
 
 _KEPT_BYTES_PER_THREAD = 8 << 20  # larger scratch is freed after the call
 _openmp: Any = None
-_local = threading.local()
+_idle: list["_Memory"] = []  # not per thread: a framework's threads lose their Python state after each call
 
 
 def share_openmp_threads(library_path: str) -> None:
@@ -75,8 +74,10 @@ class Driver:
         self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)
 
     def __call__(self, job: Sequence[int], threads: int, scratch_size: int = 0) -> None:
-        # Taken out while in use: a signal handler may call an operator in the meantime.
-        memory = _local.__dict__.pop("memory", None)
+        try:
+            memory = _idle.pop()
+        except IndexError:
+            memory = None
         if memory is None or memory.size < JOB_SIZE + scratch_size:
             memory = _Memory(JOB_SIZE + scratch_size)
         _job_layout(len(job)).pack_into(memory.bytes, 0, 0, 0, threads, memory.address + JOB_SIZE, *job)
@@ -87,4 +88,4 @@ class Driver:
         else:
             _run_on_pool(self._run, memory, threads)
         if scratch_size <= _KEPT_BYTES_PER_THREAD * threads:
-            _local.memory = memory
+            _idle.append(memory)

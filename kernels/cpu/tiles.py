@@ -11,6 +11,7 @@ WORD = 4  # bytes in one lane of a dot instruction's operand
 TILE_ROWS = 6  # of the register tile; with `vectors` columns its sums fill three quarters of the registers
 DIRECT_ROWS = 4  # of the tiles that read weights in place, which need registers for widening them
 UNROLL = 4  # words per trip of the register tile's loop
+SLAB = 4  # words along K in one pass of the [K, N] direct tile; more rows at once evict each other from the cache
 CHUNK = 32  # bytes of a FRACTAL_NZ row that lie together
 
 
@@ -43,11 +44,6 @@ class Geometry(NamedTuple):
     def prefetches(self) -> int:
         """Per trip of the register tile's loop: as many lines as the trip's weights took, if memory can keep up."""
         return min(max(UNROLL * self.dot.depth * self.panel // self.line, 1), 8)
-
-    @property
-    def slab(self) -> int:
-        """Words along K that the [K, N] direct tile takes in one pass: enough rows to stream, few enough to track."""
-        return 8 if self.dot.depth == 1 else 4
 
     @property
     def chains(self) -> int:

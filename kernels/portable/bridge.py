@@ -41,8 +41,4 @@ def split_arguments(operator: Operator, args: tuple[Any, ...]) -> tuple[tuple[An
 
 
 def bind(operator: Operator, specs: Sequence[TensorSpec | None], attrs: Sequence[Any]) -> Call:
-    values = [
-        attr.kind(value) if attr.kind is not DType else None if value is None else own_dtype(value)
-        for attr, value in zip(operator.attrs, attrs, strict=True)
-    ]
-    return operator.bind(specs, values)
+    return operator.bind(specs, operator.own_attrs(attrs, own_dtype))

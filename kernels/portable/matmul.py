@@ -48,7 +48,7 @@ def grouped_matmul(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, g
 def grouped_matmul_split_k(call: Call, x: Tensor, other: Tensor, group_list: Tensor) -> list[Tensor]:
     (y,) = _zeros(call, x)
     for group, rows in _groups(matmul.group_ends(call, group_list.tolist())):
-        y[group] = _product(x[:, rows], other[rows])
+        y[group] = _product(x[rows].T, other[rows])
     return [y]
 
 

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from moefuse import graph_ops
+from moefuse.arguments import dst_code, splits
 
-from .arguments import Integers, as_tensor
+from .arguments import DST_CODES, TYPES, Integers
 from .dispatch import caller
-from .splitting import split_groups, splits
+from .splitting import split_groups
 
 __all__ = [
     "dequantize",
@@ -29,16 +30,10 @@ __all__ = [
 ]
 
 _CALL = {operator.name: caller(operator) for operator in graph_ops.OPERATORS}
-_DST_CODES: dict[Any, int] = {torch.float8_e5m2: 291, torch.float8_e4m3fn: 292, torch.float4_e2m1fn_x2: 296}
 
 
 def _dst_code(operator: str, dst_type: int | torch.dtype, quant_mode: int) -> int:
-    if not isinstance(dst_type, torch.dtype):
-        return dst_type
-    if dst_type not in _DST_CODES and quant_mode in (0, 1):
-        fits = "float8_e5m2, float8_e4m3fn, float4_e2m1fn_x2 or an integer code"
-        raise graph_ops.ArgumentTypeError(graph_ops.errors.refusal(operator, "dst_type", f"is {dst_type}", fits))
-    return _DST_CODES.get(dst_type, 290)
+    return dst_code(operator, dst_type, quant_mode, TYPES, DST_CODES)
 
 
 def grouped_matmul(
@@ -55,8 +50,8 @@ def grouped_matmul(
 
     Returns a list of E tensors for split_item 0 or 1, and one [M, N] tensor for 2 or 3.
     """
-    split, groups = splits(split_item), as_tensor("grouped_matmul", "group_list", group_list)
-    y = _CALL["grouped_matmul"](x, weight, bias, groups, transpose_weight, group_list_type)
+    split = splits(split_item)
+    y = _CALL["grouped_matmul"](x, weight, bias, group_list, transpose_weight, group_list_type)
     return split_groups(y, group_list, group_list_type) if split else y
 
 
@@ -71,9 +66,9 @@ def grouped_matmul_swiglu_quant(
     clamp_limit: float = -1.0,
 ) -> tuple[Tensor, Tensor]:
     """int8 grouped matmul, SwiGLU and per-token quantisation. Returns int8 [M, N / 2] and float32 scales [M]."""
-    name = "grouped_matmul_swiglu_quant"
-    groups = as_tensor(name, "group_list", group_list)
-    return _CALL[name](x, weight, weight_scale, x_scale, groups, group_list_type, clamp_limit)
+    return _CALL["grouped_matmul_swiglu_quant"](
+        x, weight, weight_scale, x_scale, group_list, group_list_type, clamp_limit
+    )
 
 
 def npu_quant_gmm(
@@ -89,8 +84,7 @@ def npu_quant_gmm(
     act_type: int = 0,
 ) -> Tensor:
     """int8 grouped matmul with bias, scales and an activation. group_list holds running totals."""
-    groups = as_tensor("npu_quant_gmm", "group_list", group_list)
-    return _CALL["npu_quant_gmm"](x, weight, scale, offset, per_token_scale, bias, groups, output_dtype, act_type)
+    return _CALL["npu_quant_gmm"](x, weight, scale, offset, per_token_scale, bias, group_list, output_dtype, act_type)
 
 
 def npu_quant_gmm_v2(
@@ -106,8 +100,9 @@ def npu_quant_gmm_v2(
     act_type: int = 0,
 ) -> Tensor:
     """npu_quant_gmm with a count per group in group_list."""
-    groups = as_tensor("npu_quant_gmm_v2", "group_list", group_list)
-    return _CALL["npu_quant_gmm_v2"](x, weight, scale, offset, per_token_scale, bias, groups, output_dtype, act_type)
+    return _CALL["npu_quant_gmm_v2"](
+        x, weight, scale, offset, per_token_scale, bias, group_list, output_dtype, act_type
+    )
 
 
 def swiglu_group_quant(
@@ -128,10 +123,9 @@ def swiglu_group_quant(
 
     Returns y, y_scale and y_origin.
     """
-    name = "swiglu_group_quant"
-    groups, code = as_tensor(name, "group_index", group_index), _dst_code(name, dst_type, quant_mode)
+    code = _dst_code("swiglu_group_quant", dst_type, quant_mode)
     options = (quant_mode, block_size, round_scale, clamp_limit, dst_type_max, output_origin)
-    return _CALL[name](x, weight, groups, scale, code, *options)
+    return _CALL["swiglu_group_quant"](x, weight, group_index, scale, code, *options)
 
 
 def grouped_matmul_with_routing(
@@ -151,10 +145,8 @@ def grouped_matmul_with_routing(
     strict: bool = True,
 ) -> Tensor:
     """Grouped matmul that gathers each token's row for its experts ("up"), or sums their rows per token ("down")."""
-    name = "grouped_matmul_with_routing"
-    routes = as_tensor(name, "ecounts", ecounts, "int32"), as_tensor(name, "indices", indices, "int32")
     options = (top_k, mode, transpose_b, out_dtype, weight_format, routing, strict)
-    return _CALL[name](x, weight, *routes, scale, scale2, *options)
+    return _CALL["grouped_matmul_with_routing"](x, weight, ecounts, indices, scale, scale2, *options)
 
 
 def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -172,7 +164,7 @@ def route(topk_ids: Tensor | Sequence[Sequence[int]], num_experts: int) -> tuple
 
     Returns, as int32, the experts' running totals, each slot's token, and each slot's place in topk_ids.flatten().
     """
-    return _CALL["route"](as_tensor("route", "topk_ids", topk_ids), num_experts)
+    return _CALL["route"](topk_ids, num_experts)
 
 
 def dequantize(
@@ -185,8 +177,8 @@ def dequantize(
     scale: Tensor | None = None,
 ) -> Tensor:
     """Undoes swiglu_group_quant's quantisation, given the same options. Returns float32."""
-    groups, code = as_tensor("dequantize", "group_index", group_index), _dst_code("dequantize", dst_type, quant_mode)
-    return _CALL["dequantize"](y, y_scale, groups, scale, code, quant_mode)
+    code = _dst_code("dequantize", dst_type, quant_mode)
+    return _CALL["dequantize"](y, y_scale, group_index, scale, code, quant_mode)
 
 
 def pack_quant_scale(scale: Tensor, offset: Tensor | None = None) -> Tensor:

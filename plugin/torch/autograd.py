@@ -34,7 +34,7 @@ def tracks_gradients(args: tuple[Any, ...]) -> bool:
 
 def _weight_gradient(x: Tensor, grad: Tensor, transposed: bool, group_list: Tensor, group_list_type: int = 0) -> Tensor:
     left, right = (grad, x) if transposed else (x, grad)
-    return ops.grouped_matmul_split_k(left.T, right, group_list, group_list_type)
+    return ops.grouped_matmul_split_k(left, right, group_list, group_list_type)
 
 
 def _grouped_matmul(args: SimpleNamespace, needed: set[str], grad: Tensor) -> dict[str, Tensor]:
@@ -44,8 +44,8 @@ def _grouped_matmul(args: SimpleNamespace, needed: set[str], grad: Tensor) -> di
     if "weight" in needed:
         found["weight"] = _weight_gradient(args.x, grad, args.transpose_weight, groups, kind)
     if "bias" in needed:
-        ones = grad.new_ones(1, grad.shape[0])
-        found["bias"] = ops.grouped_matmul_split_k(ones, grad, groups, kind, args.bias.dtype).squeeze(1)
+        ones = grad.new_ones(grad.shape[0], 1, dtype=torch.float32)
+        found["bias"] = ops.grouped_matmul_split_k(ones, grad.float(), groups, kind).squeeze(1).to(args.bias.dtype)
     return found
 
 
@@ -56,12 +56,12 @@ def _within(rows: int, total: Tensor, device: torch.device) -> Tensor:
 
 def _split_k(args: SimpleNamespace, needed: set[str], grad: Tensor) -> dict[str, Tensor]:
     totals = args.group_list.cumsum(0) if args.group_list_type else args.group_list
-    rows, grad = args.other.shape[0], grad.to(args.x.dtype)
+    rows = args.other.shape[0]
     # grouped_matmul wants every row in a group: the last one takes the rest, which are then cleared.
     ends, inside = torch.cat([totals[:-1], totals.new_full((1,), rows)]), _within(rows, totals[-1], grad.device)
     return {
-        "x": ops.grouped_matmul_unsplit(args.other, grad, None, ends, True).masked_fill(~inside, 0).T,
-        "other": ops.grouped_matmul_unsplit(args.x.T, grad, None, ends).masked_fill(~inside, 0),
+        "x": ops.grouped_matmul_unsplit(args.other, grad, None, ends, True).masked_fill(~inside, 0),
+        "other": ops.grouped_matmul_unsplit(args.x, grad, None, ends).masked_fill(~inside, 0),
     }
 
 

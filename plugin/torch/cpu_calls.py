@@ -14,25 +14,22 @@ from moefuse.kernels.portable.bridge import bind, own_dtype, torch_dtype
 Result = Tensor | tuple[Tensor, ...]
 
 _CPU = torch.device("cpu")
-_PLANS = 4096  # distinct shapes whose checks and plans are remembered
 
 cpu.share_openmp_threads(torch._C.__file__)
 
 
-@lru_cache(_PLANS)
+@lru_cache(cpu.PLANS)
 def _plan(
     operator: Operator, threads: int, target: cpu.Target, attrs: tuple[Any, ...], *layouts: Any
 ) -> Callable[[Sequence[Any]], Result]:
     """Does once all that depends only on shapes, strides, dtypes and attributes."""
     call = bind(operator, [layout and TensorSpec(tuple(layout[0]), own_dtype(layout[1])) for layout in layouts], attrs)
-    names = [tensor.name for tensor in operator.inputs]
-    strides = {name: layout[2] for name, layout in zip(names, layouts, strict=True) if layout and layout[2]}
-    kernel, to_copy = cpu.prepare(call, strides, threads, target)
+    kernel, copied = cpu.prepare(call, [layout and layout[2] for layout in layouts], threads, target)
     allocations = [(out.stored_shape, torch_dtype(out.dtype)) for out in call.outputs]
 
     def run(tensors: Sequence[Any]) -> Result:
-        if to_copy:
-            tensors = [t.contiguous() if name in to_copy else t for name, t in zip(names, tensors, strict=True)]
+        if copied:
+            tensors = [tensor.contiguous() if at in copied else tensor for at, tensor in enumerate(tensors)]
         outputs = [torch.empty(shape, dtype=dtype, device=_CPU) for shape, dtype in allocations]
         kernel(*[0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, *outputs)])
         return outputs[0] if len(outputs) == 1 else tuple(outputs)

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import _C, Tensor
 
+from moefuse.arguments import check_types
 from moefuse.backends import cpu_backend
 from moefuse.graph_ops import Operator
 from moefuse.kernels.portable.bridge import op_name
 
-from .arguments import type_checker
+from .arguments import TYPES, with_tensors
 from .autograd import FORMULAS, tracks_gradients
 from .cpu_calls import run_on_cpu
 
@@ -41,18 +42,20 @@ def _nothing_intercepts(tensors: Sequence[Tensor | None]) -> bool:
 
 
 def caller(operator: Operator) -> Callable[..., Any]:
-    op, check = getattr(torch.ops.moefuse, op_name(operator)).default, type_checker(operator)
+    op = getattr(torch.ops.moefuse, op_name(operator)).default
     count, differentiable = len(operator.inputs), operator in FORMULAS
     checked: set[tuple[type, ...]] = set()
 
     def call(*args: Any) -> Any:
         if torch.compiler.is_compiling():
-            check(args)
+            args = with_tensors(operator, args)
+            check_types(operator, args, TYPES)
             return op(*args)
-        types = (*map(type, args),)
-        if types not in checked:
-            check(args)
-            checked.add(types)
+        if (*map(type, args),) not in checked:
+            args = with_tensors(operator, args)
+            if (types := (*map(type, args),)) not in checked:
+                check_types(operator, args, TYPES)
+                checked.add(types)
         tensors = args[:count]
         # The dispatcher takes as long as a whole small call.
         if (

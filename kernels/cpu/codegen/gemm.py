@@ -8,7 +8,7 @@ in place. Strides are in bytes.
 from moefuse.graph_ops.dtypes import DType
 
 from ..targets import Target
-from ..tiles import CHUNK, DIRECT_ROWS, LINE, TILE_ROWS, UNROLL, WORD, Geometry
+from ..tiles import CHUNK, DIRECT_ROWS, LINE, SLAB, TILE_ROWS, UNROLL, WORD, Geometry
 from .dots import accumulate, column_operands, operands, sum_lanes, sum_type, transpose
 from .emit import I32, I64, PTR, Library, Routine, Span, Value, Variable, concatenate
 from .numerics import STORED
@@ -144,7 +144,7 @@ def _direct_along_n(library: Library, geometry: Geometry, rows: int) -> None:
     lanes, depth = geometry.lanes, geometry.dot.depth
     with library.routine(f"direct{rows}", PTR, I64, PTR, I64, I64, PTR, I64) as routine:
         x, x_stride, addresses, ahead, count, out, out_stride = routine.args
-        sources = [(addresses + 8 * index).load(PTR) for index in range(geometry.slab * depth)]
+        sources = [(addresses + 8 * index).load(PTR) for index in range(SLAB * depth)]
         run = min(max(geometry.piece, 2 * lanes), geometry.line)
 
         def step(span: Span) -> None:
@@ -160,7 +160,7 @@ def _direct_along_n(library: Library, geometry: Geometry, rows: int) -> None:
                     for row in range(rows)
                 ]
                 sums = [[Variable(place.load(kind, lanes)) for place in row] for row in places]
-                for word in range(geometry.slab):
+                for word in range(SLAB):
                     stored = [(line + first * size).load(element, run) for line in lines[word * depth :][:depth]]
                     weights = column_operands(geometry, stored)
                     for row in range(rows):

@@ -8,7 +8,7 @@ from numba.extending import register_jitable
 from .. import blocking
 from ..blocking import X_BYTES, ceil_div, direct_x_stride, even_part, padded_stride, round_up
 from ..jobs import ADDRESSES_AT, CORRECTIONS_AT, HEADER_FIELDS, GemmJob, GemmPlan
-from ..tiles import CHUNK, DIRECT_ROWS, LINE, TILE_ROWS, UNROLL, WORD
+from ..tiles import CHUNK, DIRECT_ROWS, LINE, SLAB, TILE_ROWS, UNROLL, WORD
 from .machine import compiled, invoke, load, memcpy, memset, record, steps, store
 
 for _function in vars(blocking).values():
@@ -75,7 +75,7 @@ def _direct_along_k(plan: Plan, x: int, x_stride: int, block: BlockArgument) -> 
 @compiled
 def _direct_along_n(plan: Plan, scratch: int, x_stride: int, block: BlockArgument) -> None:
     tile, words = load(plan.directs + 8 * block.rows), ceil_div(block.depth, plan.dot_depth)
-    weight, stride, step = _weight_at(plan, block, 0, 0), block.sums_stride, plan.slab * plan.chains
+    weight, stride, step = _weight_at(plan, block, 0, 0), block.sums_stride, SLAB * plan.chains
     chains, chain_stride = scratch + plan.chains_at, block.rows * stride
     memset(chains, 0, plan.chains * chain_stride)
     memset(scratch + plan.zeros_at, 0, block.columns * plan.size)
@@ -83,7 +83,7 @@ def _direct_along_n(plan: Plan, scratch: int, x_stride: int, block: BlockArgumen
         memset(scratch + plan.x_at + row * x_stride + words * WORD, 0, step * WORD)
     for chain in range(plan.chains):
         for word in steps(chain, words, step):
-            for index in range(plan.slab * plan.dot_depth):
+            for index in range(SLAB * plan.dot_depth):
                 k = (word + index // plan.dot_depth * plan.chains) * plan.dot_depth + index % plan.dot_depth
                 address = weight + k * plan.row_stride if k < block.depth else scratch + plan.zeros_at
                 store(scratch + ADDRESSES_AT + 8 * index, address)

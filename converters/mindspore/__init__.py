@@ -1,0 +1,1 @@
+"""Lowers the operators to MindSpore Custom primitives."""

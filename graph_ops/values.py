@@ -1,0 +1,24 @@
+"""Checks group lists and indices ahead of a kernel, for frameworks that report a kernel's errors poorly."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from .definition import UNKNOWN, Call
+from .matmul import group_ends
+from .routing import routed_slots, sort_by_expert
+from .swiglu import group_index_ends
+
+
+def check_values(call: Call, known: Mapping[str, np.ndarray]) -> None:
+    """Checks what the inputs whose values are known allow."""
+    if any(size is UNKNOWN for out in call.outputs for size in out.shape):
+        return
+    if "group_list" in known:
+        group_ends(call, known["group_list"].tolist())
+    if "group_index" in known:
+        group_index_ends(call, known["group_index"].tolist())
+    if "ecounts" in known and "indices" in known:
+        routed_slots(call, known["ecounts"].tolist(), known["indices"])
+    if "topk_ids" in known:
+        sort_by_expert(call, known["topk_ids"].ravel())

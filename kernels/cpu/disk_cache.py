@@ -1,0 +1,71 @@
+"""Keeps compiled code between processes. What is damaged, outdated or open to other users' writes is built again."""
+
+import atexit
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+_DIGEST_SIZE = hashlib.sha256().digest_size
+
+
+def _path(name: str) -> Path:
+    return Path(os.environ.get("MOEFUSE_CACHE_DIR") or user_cache_path("moefuse"), name).absolute()
+
+
+def _sealed(payload: bytes, recipe: bytes) -> bytes:
+    """The digest goes last, where a shared library's loader does not look."""
+    return payload + hashlib.sha256(recipe + payload).digest()
+
+
+def _require_private(folder: Path) -> None:
+    status = folder.stat()
+    if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+        raise PermissionError(f"others can write to {folder}")
+
+
+def _read(path: Path, recipe: bytes) -> bytes | None:
+    with suppress(OSError):
+        _require_private(path.parent)
+        stored = path.read_bytes()
+        if stored == _sealed(stored[:-_DIGEST_SIZE], recipe):
+            return stored[:-_DIGEST_SIZE]
+    return None
+
+
+def _write(path: Path, payload: bytes, recipe: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    _require_private(path.parent)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as temporary:
+        temporary.write(_sealed(payload, recipe))
+    os.replace(temporary.name, path)
+
+
+def contents(folder: str, recipe: bytes, build: Callable[[], bytes]) -> bytes:
+    """`recipe` is all that decides what `build` returns."""
+    path = _path(f"{folder}/{hashlib.sha256(recipe).hexdigest()[:32]}")
+    payload = _read(path, recipe)
+    if payload is None:
+        payload = build()
+        with suppress(OSError):  # then the next process builds it again
+            _write(path, payload, recipe)
+    return payload
+
+
+def file(name: str, recipe: bytes, build: Callable[[], bytes]) -> Path:
+    """For what must be a file of a fixed name. Without a usable cache, it lasts as long as the process."""
+    path = _path(name)
+    if _read(path, recipe) is None:
+        payload = build()
+        try:
+            _write(path, payload, recipe)
+        except OSError:
+            path = Path(tempfile.mkdtemp(prefix="moefuse"), path.name)
+            atexit.register(shutil.rmtree, path.parent, ignore_errors=True)
+            _write(path, payload, recipe)
+    return path
