@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from math import prod
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
@@ -91,14 +90,15 @@ class Operator:
     dtype_table: tuple[DTypeRow, ...]
     # Refuses what can be refused without values, and gives the outputs' shapes and dtypes.
     rule: Callable[[Call], tuple[TensorSpec, ...]]
+    parameters: tuple[str, ...] = field(init=False)
+    defaults: tuple[Any, ...] = field(init=False)
 
-    @cached_property
-    def parameters(self) -> tuple[str, ...]:
-        return (*(tensor.name for tensor in self.inputs), *(attr.name for attr in self.attrs))
-
-    @cached_property
-    def defaults(self) -> tuple[Any, ...]:
-        return (*(None for _ in self.inputs), *(attr.default for attr in self.attrs))
+    def __post_init__(self) -> None:
+        # Not cached properties: torch.compile cannot trace their lock.
+        vars(self).update(
+            parameters=(*(tensor.name for tensor in self.inputs), *(attr.name for attr in self.attrs)),
+            defaults=(*(None for _ in self.inputs), *(attr.default for attr in self.attrs)),
+        )
 
     def own_attrs(self, values: Sequence[Any], own_dtype: Callable[[Any], DType]) -> list[Any]:
         """A framework's values as plain Python ones, and its dtypes as this package's."""
