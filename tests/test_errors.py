@@ -240,5 +240,5 @@ def test_the_ends_of_atbs_ranges_are_accepted():
 
 
 def test_an_unknown_backend():
-    with pytest.raises(ValueError, match="use_backend: name is 'gpu'; expected 'cpu' or 'portable'"):
+    with pytest.raises(ValueError, match="use_backend: name is 'gpu'; expected 'cpu', 'portable', 'sim-910b' or"):
         moefuse.use_backend("gpu").__enter__()

@@ -8,6 +8,8 @@ from support import FLOATS, assert_rounds_to, assert_same_bytes, raw
 
 import moefuse.torch as moe
 
+pytestmark = pytest.mark.low_bit
+
 # dst_type, quant_mode, round_scale
 BLOCK_FORMATS = [(291, 0, False), (292, 0, False), (292, 0, True), *((code, 1, True) for code in (291, 292, 296, 297))]
 block_formats = pytest.mark.parametrize(("dst_type", "mode", "round_scale"), BLOCK_FORMATS)

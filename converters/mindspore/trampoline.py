@@ -1,8 +1,6 @@
 """Builds and loads trampoline.cc, and answers its requests with the definitions and the CPU kernels."""
 
 import ctypes
-import subprocess
-import tempfile
 from collections.abc import Callable
 from functools import cache, lru_cache
 from pathlib import Path
@@ -11,13 +9,13 @@ from typing import Any
 from mindspore._c_expression.typing import type_to_type_id
 
 from moefuse.kernels import cpu
-from moefuse.kernels.cpu import disk_cache
+from moefuse.kernels.cpu.gxx import cached_library
 
 from .bridge import mindspore_dtype, mindspore_shape
 from .signature import decode
 
 _SOURCE = Path(__file__).with_suffix(".cc")
-_FLAGS = ("-std=c++17", "-O2", "-shared", "-fPIC", "-fopenmp", "-D_GLIBCXX_USE_CXX11_ABI=0")  # MindSpore's string ABI
+_FLAGS = ("-O2", "-fopenmp", "-D_GLIBCXX_USE_CXX11_ABI=0")  # MindSpore's string ABI
 _RUN, _SHAPES, _TYPES = range(3)
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -70,22 +68,11 @@ def _handler(
         return -1
 
 
-def _compile() -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "trampoline.so")
-        try:
-            subprocess.run(["g++", *_FLAGS, _SOURCE, "-o", library], check=True, capture_output=True, text=True)
-        except FileNotFoundError:
-            raise ImportError("moefuse.mindspore needs g++ once, to build the library that MindSpore calls") from None
-        except subprocess.CalledProcessError as error:
-            raise ImportError(f"g++ could not build the library that MindSpore calls:\n{error.stderr}") from None
-        return library.read_bytes()
-
-
 @cache
 def load_library() -> ctypes.CDLL:
     """Exported models hold its path, so that depends on no version."""
-    path = disk_cache.file("mindspore/trampoline.so", _SOURCE.read_bytes(), _compile)
+    sources = {_SOURCE.name: _SOURCE.read_text()}
+    path = cached_library("mindspore/trampoline.so", sources, _FLAGS, "the library that MindSpore calls")
     if ":" in str(path):
         raise ImportError(f"MindSpore cannot load {path}, as it holds a colon. Set MOEFUSE_CACHE_DIR to another folder")
     library = ctypes.CDLL(str(path))

@@ -1,4 +1,4 @@
-"""Runs the tuned kernels in the caller's thread, for PyNative calls that record no gradient.
+"""Runs the tuned or the simulated kernels in the caller's thread, for PyNative calls that record no gradient.
 
 Through a Custom primitive they would run in the background while the caller spins on one of the cores. MindSpore would
 also copy every view, and raise a kernel's error only when some later result is read.
@@ -10,6 +10,7 @@ from typing import Any
 
 from mindspore import Tensor
 
+from moefuse import planning
 from moefuse.converters.mindspore.bridge import bind, mindspore_dtype
 from moefuse.converters.mindspore.trampoline import thread_count
 from moefuse.graph_ops import ArgumentError, Operator
@@ -26,12 +27,12 @@ def _address(tensor: Tensor) -> int:
 
 @lru_cache(cpu.PLANS)
 def _plan(
-    operator: Operator, threads: int, target: cpu.Target, attrs: tuple[Any, ...], *layouts: Any
+    operator: Operator, threads: int, target: planning.Target, attrs: tuple[Any, ...], *layouts: Any
 ) -> Callable[[Sequence[Any]], Any]:
     if any(layout and -1 in layout[0] for layout in layouts):
         raise ArgumentError(f"{operator.name}: a tensor has unknown sizes; PyNative calls need real tensors")
     call = bind(operator, layouts, attrs)
-    kernel, copied = cpu.prepare(call, [layout and layout[2] for layout in layouts], threads, target)
+    kernel, copied = planning.prepare(call, [layout and layout[2] for layout in layouts], threads, target)
     allocations = [(out.stored_shape, mindspore_dtype(out.dtype)) for out in call.outputs]
 
     def run(tensors: Sequence[Any]) -> Any:
@@ -47,4 +48,4 @@ def run_on_cpu(operator: Operator, tensors: Sequence[Tensor | None], attrs: tupl
     layouts = [
         None if t is None else (t.shape, t.dtype, None if t.is_contiguous() else (*t.stride(),)) for t in tensors
     ]
-    return _plan(operator, thread_count(), cpu.current_target(), attrs, *layouts)(tensors)
+    return _plan(operator, thread_count(), planning.current_target(), attrs, *layouts)(tensors)

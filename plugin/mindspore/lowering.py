@@ -62,10 +62,16 @@ def _node(operator: Operator, layouts: tuple[Any, ...], attrs: tuple[Any, ...], 
     return _Node(bound, cpu_primitive(signature, bprop), None)
 
 
+def _require_default_backend(operator: Operator) -> None:
+    """A node runs on MindSpore's threads, and outlives the block that chose a back end."""
+    if cpu_backend.get() != "cpu":
+        name = cpu_backend.get()
+        where = "" if name == "portable" else " for graphs and gradients"
+        raise NotImplementedError(f"{operator.name}: the {name!r} back end has no MindSpore kernels{where}")
+
+
 def _with_tensors(operator: Operator, args: Sequence[Any]) -> tuple[list[Any], dict[str, np.ndarray]]:
     """Also gives the values of the inputs that came as lists."""
-    if cpu_backend.get() != "cpu":
-        raise NotImplementedError(f"{operator.name}: the {cpu_backend.get()!r} back end has no MindSpore kernels")
     pairs = zip(operator.inputs, args, strict=False)
     lists = {
         t.name: integer_array(operator, t, values) for t, values in pairs if t.listable and isinstance(values, LISTS)
@@ -106,8 +112,9 @@ def _run_now(operator: Operator, given: Sequence[Any]) -> Any:
     _get_past_numpy_probe()
     (args, known), count, ascend = _with_tensors(operator, given), len(operator.inputs), on_ascend()
     inputs, attrs = args[:count], tuple(args[count:])
-    if not ascend and not _pynative_executor.requires_grad():
+    if not ascend and not _pynative_executor.requires_grad() and cpu_backend.get() != "portable":
         return run_on_cpu(operator, inputs, attrs)
+    _require_default_backend(operator)
     node = _node(operator, _layouts(inputs), attrs, ascend)
     if not ascend:  # where reading them costs no device sync
         pairs = zip(operator.inputs, inputs, strict=True)
@@ -123,6 +130,7 @@ def _lower_now(name: str, *args: Any) -> tuple[Any, ...]:
 
 def _lower_in_graph(name: str, *given: Any) -> tuple[Any, ...]:
     operator, count = BY_NAME[name], len(BY_NAME[name].inputs)
+    _require_default_backend(operator)
     args, known = _with_tensors(operator, [_EMPTY if isinstance(arg, Traced) else arg for arg in given])
     inputs = [arg if isinstance(arg, Traced) else args[at] for at, arg in enumerate(given[:count])]
     node = _node(operator, _layouts(inputs), tuple(args[count:]), on_ascend())

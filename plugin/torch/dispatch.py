@@ -60,7 +60,7 @@ def caller(operator: Operator) -> Callable[..., Any]:
         # The dispatcher takes as long as a whole small call.
         if (
             _nothing_intercepts(tensors)
-            and cpu_backend.get() == "cpu"
+            and cpu_backend.get() != "portable"
             and not (differentiable and tracks_gradients(tensors))
         ):
             return run_on_cpu(operator, tensors, args[count:])
