@@ -22,6 +22,7 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/in_mindspore.py
+	$(BIN)/python benchmarks/on_simulator.py
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

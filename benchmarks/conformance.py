@@ -13,7 +13,9 @@ import torch
 from peers import swiglu, to_int8
 from torch import Tensor
 
+import moefuse
 import moefuse.torch as moe
+from moefuse.backends import BACKENDS
 
 # The relative threshold; where values count as small, and their absolute threshold; where cancellation ends.
 _LIMITS = {
@@ -35,6 +37,15 @@ def _draw(shape: list[int], dtype: torch.dtype, low: Any, high: Any) -> Tensor:
         else torch.where(chance < 0.1, values * torch.inf, values)
     )
     return special.to(dtype)
+
+
+def read_cases(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
+
+
+def draw_inputs(case: dict[str, Any]) -> list[Tensor]:
+    described = zip(case["shapes"], case["dtypes"], case["ranges"], strict=False)
+    return [_draw(shape, getattr(torch, dtype), *bounds) for shape, dtype, bounds in described]
 
 
 def _errors(out: Tensor, golden: Tensor) -> tuple[Tensor, Tensor]:
@@ -104,21 +115,20 @@ def _swiglu_quant(x: Tensor, weight: Tensor, weight_scale: Tensor, x_scale: Tens
 
 def judge(case: dict[str, Any], seed: int) -> bool:
     torch.manual_seed(seed)
-    described = zip(case["shapes"], case["dtypes"], case["ranges"], strict=True)
-    inputs = [_draw(shape, getattr(torch, dtype), *bounds) for shape, dtype, bounds in described]
     run: Any = {"grouped_matmul": _grouped_matmul, "grouped_matmul_swiglu_quant": _swiglu_quant}[case["op"]]
-    return run(*inputs, **case["attrs"])
+    return run(*draw_inputs(case), **case["attrs"])
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", type=Path)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--backend", choices=BACKENDS, default="cpu")
     options = parser.parse_args()
     verdicts = []
-    for line in filter(str.strip, options.cases.read_text("utf-8-sig").splitlines()):
-        case = json.loads(line)
-        verdicts.append(judge(case, options.seed))
+    for case in read_cases(options.cases):
+        with moefuse.use_backend(options.backend):
+            verdicts.append(judge(case, options.seed))
         print(f"{case['op']} {case['case']}: {'pass' if verdicts[-1] else 'FAIL'}", flush=True)
     print(f"{sum(verdicts)} of {len(verdicts)} cases pass")
     return 0 if verdicts and all(verdicts) else 1

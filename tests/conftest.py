@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from examples import Example
+from examples import EXAMPLES, Example
 
 import moefuse
 from moefuse.backends import BACKENDS
@@ -26,6 +26,7 @@ def pytest_collection_modifyitems(items):
 
     def lacking(item):
         given = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        given = [EXAMPLES.get(value, value) if isinstance(value, str) else value for value in given]
         names = {getattr(value, "name", value) for value in given if isinstance(value, str | Example)}
         low_bit = item.get_closest_marker("low_bit") or names & {"swiglu_group_quant", "dequantize"}
         return low_bit and "sim-910b" in names

@@ -32,6 +32,10 @@ def k_contiguous(weight):
     return weight.mT.contiguous().mT
 
 
+def outputs(result):
+    return list(result) if isinstance(result, tuple) else [result]
+
+
 def raw(tensor):
     return (tensor.detach().contiguous().flatten() if tensor.numel() else torch.zeros(0)).view(torch.uint8)
 

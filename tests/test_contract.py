@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from examples import EXAMPLES
-from support import assert_same_bytes, int8, k_contiguous, raw, scales, totals
+from support import assert_same_bytes, int8, k_contiguous, outputs, raw, scales, totals
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -16,10 +16,6 @@ import moefuse.torch as moe
 from moefuse.kernels.cpu import threads
 
 every_example = pytest.mark.parametrize("example", EXAMPLES.values(), ids=list(EXAMPLES))
-
-
-def outputs(result):
-    return list(result) if isinstance(result, tuple) else [result]
 
 
 def changed(tensors, change):

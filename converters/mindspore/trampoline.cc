@@ -54,7 +54,8 @@ int MoefuseSeveral(int, void** tensors, int* ranks, int64_t** shapes, const char
 std::vector<Words> MoefuseSeveralInferShape(int* ranks, int64_t** shapes, NodeAttributes* node) {
   const Words reply = Ask(kShapes, node, ranks, shapes);  // each output's rank, then its sizes
   std::vector<Words> outputs;
-  for (auto rank = reply.begin(); rank != reply.end(); rank += 1 + *rank) outputs.emplace_back(rank + 1, rank + 1 + *rank);
+  for (auto rank = reply.begin(); rank != reply.end(); rank += 1 + *rank)
+      outputs.emplace_back(rank + 1, rank + 1 + *rank);
   return outputs;
 }
 

@@ -70,7 +70,8 @@ extern "C" __global__ __aicore__ void {entry_name(operator)}(
 
 def _constants() -> dict[str, int | float]:
     named = {
-        int8: "INT8_AMAX_FLOOR MULTIPLIER_MASK SHIFT_AT SHIFT_ON_AT OFFSET_AT SIGNED_AT OFFSET_MIN OFFSET_MAX OFFSET_MASK",
+        int8: "INT8_AMAX_FLOOR MULTIPLIER_MASK SHIFT_AT SHIFT_ON_AT OFFSET_AT SIGNED_AT "
+        "OFFSET_MIN OFFSET_MAX OFFSET_MASK",
         layouts: "NZ_ROWS NZ_COLUMNS",
         matmul: "RELU GELU_TANH FAST_GELU SILU",
         swiglu: "BLOCK_FP8 MX HIFLOAT8_STATIC HIFLOAT8_DYNAMIC FP8_AMAX_FLOOR HIFLOAT8_AMAX_FLOOR",

@@ -123,7 +123,10 @@ def prepare(call: Call, chip: Chip) -> Kernel:
     workspace_size(call, chip)
 
     def kernel(*addresses: int) -> None:
-        inputs = ((tensor, getattr(call.args, tensor.name), at) for tensor, at in zip(call.operator.inputs, addresses, strict=False))
+        inputs = (
+            (tensor, getattr(call.args, tensor.name), at)
+            for tensor, at in zip(call.operator.inputs, addresses, strict=False)
+        )
         check_values(call, {tensor.name: array_at(at, spec) for tensor, spec, at in inputs if tensor.listable and spec})
         run(call, addresses, chip)
 

@@ -54,8 +54,8 @@ inline int64_t Parts(int64_t count, int64_t size) { return (count + size - 1) / 
 inline void Require(const char* what, int64_t needed, int64_t most)
 {
     if (needed > most) {
-        throw std::length_error(std::string(what) + ": " + std::to_string(needed) + "; the Ascend kernels allow at most " +
-                                std::to_string(most) + " on this chip");
+        throw std::length_error(std::string(what) + ": " + std::to_string(needed) +
+                                "; the Ascend kernels allow at most " + std::to_string(most) + " on this chip");
     }
 }
 
@@ -103,7 +103,8 @@ inline Plan Grouped(const Arguments& args, const char* groupList, int64_t rows, 
 {
     const Argument &x = args.at("x"), &list = args.at(groupList);
     int64_t groups = list.Count(), blocks = std::max(Parts(rows, TILE_ROWS), std::min(rows, groups));
-    Plan plan = OnCubeCores(Sized(rows, x.shape.at(1), columns, groups, chip), blocks * Parts(columns, panels * COLUMN_UNIT), chip);
+    Plan plan = OnCubeCores(Sized(rows, x.shape.at(1), columns, groups, chip),
+                            blocks * Parts(columns, panels * COLUMN_UNIT), chip);
     plan.data.xType = x.type;
     plan.data.yType = args.at("y").type;
     plan.data.groupType = list.type;
@@ -209,7 +210,8 @@ inline Plan ByRows(const Argument& tensor, int64_t groups, const Chip& chip)
 {
     constexpr int64_t LEAST_VALUES = 1024;  // for one core
     int64_t columns = tensor.shape.at(tensor.shape.size() - 1);
-    return OnVectorCores(Sized(tensor.Count() / columns, 0, columns, groups, chip), tensor.Count() / LEAST_VALUES, chip);
+    return OnVectorCores(Sized(tensor.Count() / columns, 0, columns, groups, chip), tensor.Count() / LEAST_VALUES,
+                         chip);
 }
 
 inline Plan LowBit(const Arguments& args, const Argument& values, const Chip& chip)
@@ -282,7 +284,8 @@ inline Plan PackQuantScale(const Arguments& args, const Chip& chip)
 
 inline Plan Retile(const std::vector<int64_t>& plain, const Chip& chip)
 {
-    return OnVectorCores(Sized(plain.at(1), 0, plain.at(2), plain.at(0), chip), plain[0] * Parts(plain[2], NZ_COLUMNS), chip);
+    return OnVectorCores(Sized(plain.at(1), 0, plain.at(2), plain.at(0), chip), plain[0] * Parts(plain[2], NZ_COLUMNS),
+                         chip);
 }
 
 inline Plan ToFractalNz(const Arguments& args, const Chip& chip) { return Retile(args.at("weight").shape, chip); }

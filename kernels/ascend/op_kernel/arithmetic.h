@@ -43,7 +43,8 @@ __aicore__ inline void ByColumn(const LocalTensor<T>& patch, const LocalTensor<T
 {
     uint8_t step = size.rows > 1 ? size.Pitch() / BLOCK_VALUES : 0;
     for (int32_t at = 0; at < size.columns; at += LANES) {
-        Apply<op>(patch[at], patch[at], values[at], Least(LANES, size.columns - at), size.rows, {1, 1, 1, step, step, 0});
+        Apply<op>(patch[at], patch[at], values[at], Least(LANES, size.columns - at), size.rows,
+                  {1, 1, 1, step, step, 0});
     }
 }
 
@@ -81,7 +82,8 @@ __aicore__ inline void Limit(const LocalTensor<T>& values, T low, T high, int32_
 // The largest of each run of up to LANES values. The runs lie `pitch` values apart.
 __aicore__ inline void RunMaxima(const Floats& dst, const Floats& src, int32_t runs, int32_t length, int32_t pitch)
 {
-    ReduceRepeat<ReduceType::MAX, float>(dst, src, length, runs, 1, 1, pitch / BLOCK_VALUES, ReduceOrder::ORDER_ONLY_VALUE);
+    ReduceRepeat<ReduceType::MAX, float>(dst, src, length, runs, 1, 1, pitch / BLOCK_VALUES,
+                                         ReduceOrder::ORDER_ONLY_VALUE);
 }
 
 // z / (1 + exp(-slope * by))

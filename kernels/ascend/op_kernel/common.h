@@ -21,7 +21,10 @@ __aicore__ inline int64_t Bytes(int32_t type, int64_t count)
     if (type == E2M1 || type == E1M2) {
         return count / 2;
     }
-    return count * (type == INT64 ? 8 : type == INT32 || type == FLOAT32 ? 4 : type == FLOAT16 || type == BFLOAT16 ? 2 : 1);
+    return count * (type == INT64                         ? 8
+                    : type == INT32 || type == FLOAT32    ? 4
+                    : type == FLOAT16 || type == BFLOAT16 ? 2
+                                                          : 1);
 }
 
 template <typename T>
@@ -72,7 +75,9 @@ struct Groups {
         }
         ++index;
         begin = end;
-        end = !list.Given() ? rows : counts ? begin + list.Index(index, 0, rows - begin) : list.Index(index, begin, rows);
+        end = !list.Given() ? rows
+              : counts      ? begin + list.Index(index, 0, rows - begin)
+                            : list.Index(index, begin, rows);
         return true;
     }
     // Moves on to the group that holds a row.

@@ -127,7 +127,8 @@ private:
             }
         } else if (SQUARES && side.across) {
             for (int64_t at = 0; at < rows; at += HEIGHT) {
-                ToBlocks(dst[at * side.pitch], side.matrix.At(row + at, column), Least(HEIGHT, rows - at), columns, HEIGHT);
+                ToBlocks(dst[at * side.pitch], side.matrix.At(row + at, column), Least(HEIGHT, rows - at), columns,
+                         HEIGHT);
             }
         } else {
             ToBlocks(dst, side.matrix.At(row, column), rows, columns, paddedRows);
@@ -170,10 +171,12 @@ private:
                 int64_t stride = side.across ? stagedBlocks : 1;
                 LoadData(to, from, LoadData2DParams(0, lineBlocks, stride, 0, lineStride - 1, side.across, 0));
             } else if (SQUARES) {
-                LoadDataWithTranspose(to, from, LoadData2dTransposeParams(0, lineBlocks, 1, lineStride - 1, depthStride - 1));
+                LoadDataWithTranspose(to, from,
+                                      LoadData2dTransposeParams(0, lineBlocks, 1, lineStride - 1, depthStride - 1));
             } else {
                 LoadDataWithTranspose(
-                    to, from, LoadData2dTransposeParams(0, lineBlocks / 2, stagedBlocks / 2, 2 * lineStride - 1, lineStride - 1));
+                    to, from,
+                    LoadData2dTransposeParams(0, lineBlocks / 2, stagedBlocks / 2, 2 * lineStride - 1, lineStride - 1));
             }
         }
 #endif

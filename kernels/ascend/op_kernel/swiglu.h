@@ -12,9 +12,14 @@ __aicore__ inline int64_t BlockSize(const TilingData& tiling)
 
 class SwigluQuantiser {
 public:
-    __aicore__ inline SwigluQuantiser(GM_ADDR x, GM_ADDR weight, GM_ADDR groupIndex, TPipe& pipe, const TilingData& tiling)
-        : core_(pipe, tiling), tiling_(tiling), x_{x, tiling.xType, 2 * tiling.columns},
-          weight_{weight, tiling.rowScaleType}, groups_(GroupsOf(groupIndex, tiling)), total_(groups_.Total()),
+    __aicore__ inline SwigluQuantiser(GM_ADDR x, GM_ADDR weight, GM_ADDR groupIndex, TPipe& pipe,
+                                      const TilingData& tiling)
+        : core_(pipe, tiling),
+          tiling_(tiling),
+          x_{x, tiling.xType, 2 * tiling.columns},
+          weight_{weight, tiling.rowScaleType},
+          groups_(GroupsOf(groupIndex, tiling)),
+          total_(groups_.Total()),
           block_(BlockSize(tiling))
     {
     }

@@ -64,7 +64,8 @@ void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, RoundMode mode, 
         if constexpr (PER_SOURCE == 2) {
             source.bits = source.bits >> at % 2 * 4 & 15;
         }
-        T result = Convert<T>(FROM == F32 && TO == F32 ? Round(source, mode) : static_cast<double>(source), mode, saturates);
+        T result =
+            Convert<T>(FROM == F32 && TO == F32 ? Round(source, mode) : static_cast<double>(source), mode, saturates);
         bool defined = sources.Defined(at / PER_SOURCE);
         if constexpr (PER_RESULT == 2) {
             result.bits = result.bits << at % 2 * 4 | results.items[at / 2].bits;

@@ -42,14 +42,15 @@ struct Lines {
     std::vector<uint8_t> defined;
 
     // The steps, in fractals, lead to the next 16 lines and to the next block along K.
-    Lines(const Bytes& memory, int64_t lines, int64_t depth, int64_t lineStep, int64_t depthStep, int64_t rowBytes = BLOCK)
+    Lines(const Bytes& memory, int64_t lines, int64_t depth, int64_t lineStep, int64_t depthStep,
+          int64_t rowBytes = BLOCK)
         : values(lines * depth), defined(lines, 1)
     {
         for (int64_t line = 0; line < lines; ++line) {
             for (int64_t k = 0; k < depth; k += WIDTH) {
                 int64_t count = std::min(WIDTH, depth - k);
-                Bytes block = memory + (line / FRACTAL_ROWS * lineStep * FRACTAL + k / WIDTH * depthStep * FRACTAL_ROWS * rowBytes +
-                                        line % FRACTAL_ROWS * BLOCK);
+                Bytes block = memory + (line / FRACTAL_ROWS * lineStep * FRACTAL +
+                                        k / WIDTH * depthStep * FRACTAL_ROWS * rowBytes + line % FRACTAL_ROWS * BLOCK);
                 std::copy_n(reinterpret_cast<const T*>(block.data), count, &values[line * depth + k]);
                 defined[line] &= block.Defined(0, count * sizeof(T));
             }
@@ -90,8 +91,8 @@ T Saturated(T value)
 namespace AscendC {
 
 template <typename Sum, typename T>
-void Mmad(const LocalTensor<Sum>& dst, const LocalTensor<T>& left, const LocalTensor<T>& right, const MmadParams& params,
-          Where where = {})
+void Mmad(const LocalTensor<Sum>& dst, const LocalTensor<T>& left, const LocalTensor<T>& right,
+          const MmadParams& params, Where where = {})
 {
     using namespace sim;
     constexpr int64_t WIDTH = Lines<T>::WIDTH, SUM_ROW = FRACTAL_ROWS * sizeof(Sum);
@@ -110,8 +111,8 @@ void Mmad(const LocalTensor<Sum>& dst, const LocalTensor<T>& left, const LocalTe
     // A is ZZ on the 910B and NZ on the 950, but a single row lies plainly. B is ZN, and the sums are NZ.
     int64_t rowFractals = params.kDirectionAlign && sizeof(T) == 4 ? 2 * Fractals(k) : deep;
     Lines<T> a = m == 1 ? Lines<T>(step.Read(left.view, 0, deep * BLOCK), 1, k, 0, 1, BLOCK / FRACTAL_ROWS)
-                        : Lines<T>(step.Read(left.view, 0, tall * rowFractals * FRACTAL), m, k, IS_950 ? 1 : rowFractals,
-                                   IS_950 ? tall : 1);
+                        : Lines<T>(step.Read(left.view, 0, tall * rowFractals * FRACTAL), m, k,
+                                   IS_950 ? 1 : rowFractals, IS_950 ? tall : 1);
     Lines<T> b(step.Read(right.view, 0, wide * deep * FRACTAL), n, k, 1, wide);
     step.RequireDefined(a.defined[0], "the left matrix");
     step.RequireDefined(b.defined[0], "the right matrix");
@@ -122,11 +123,13 @@ void Mmad(const LocalTensor<Sum>& dst, const LocalTensor<T>& left, const LocalTe
     step.RequireDefined(params.cmatrixInitVal || sums.Defined(0, sizeof(Sum)), "the sum so far");
     for (int64_t column = 0; column < n; ++column) {
         for (int64_t row = 0; row < m; ++row) {
-            Bytes cell = sums + ((column / FRACTAL_ROWS * tall * FRACTAL_ROWS + row) * SUM_ROW + column % FRACTAL_ROWS * sizeof(Sum));
+            Bytes cell = sums + ((column / FRACTAL_ROWS * tall * FRACTAL_ROWS + row) * SUM_ROW +
+                                 column % FRACTAL_ROWS * sizeof(Sum));
             bool defined = a.defined[row] && b.defined[column] && (params.cmatrixInitVal || *cell.defined);
             std::memset(cell.defined, defined, sizeof(Sum));
             if (defined) {
-                Sum &sum = *reinterpret_cast<Sum*>(cell.data), product = Dot<Sum>(&a.values[row * k], &b.values[column * k], k);
+                Sum &sum = *reinterpret_cast<Sum*>(cell.data),
+                    product = Dot<Sum>(&a.values[row * k], &b.values[column * k], k);
                 sum = Saturated(params.cmatrixInitVal ? product : sum + product);
             }
         }
@@ -145,7 +148,9 @@ void Fixpipe(const GlobalTensor<T>& dst, const LocalTensor<Sum>& src, const Fixp
     constexpr int64_t SUM_ROW = FRACTAL_ROWS * sizeof(Sum);
     Instruction step("Fixpipe", PIPE_FIX, where);
     step.Supports(TypeOf<Sum>(), params.quantPre == NoQuant ? AnyOf({I32, F32}) : AnyOf({F32}));
-    step.Supports(TypeOf<T>(), AnyOf({params.quantPre == NoQuant ? TypeOf<Sum>() : params.quantPre == F322F16 ? F16 : BF16}));
+    step.Supports(TypeOf<T>(), AnyOf({params.quantPre == NoQuant   ? TypeOf<Sum>()
+                                      : params.quantPre == F322F16 ? F16
+                                                                   : BF16}));
     step.Place("dst", dst.view, GM, 1);
     step.Place("src", src.view, L0C, 64);
     step.Range("nSize", params.nSize, 1, 4095);

@@ -81,7 +81,8 @@ public:
             targets[1] = Target(to + toStep);
         }
         auto element = [](const Bytes* square, int row, int column) {
-            return square[row / FRACTAL_ROWS + column / WIDTH] + (row % FRACTAL_ROWS * WIDTH + column % WIDTH) * sizeof(T);
+            return square[row / FRACTAL_ROWS + column / WIDTH] +
+                   (row % FRACTAL_ROWS * WIDTH + column % WIDTH) * sizeof(T);
         };
         for (int row = 0; row < SIDE; ++row) {
             for (int column = 0; column < SIDE; ++column) {
@@ -119,11 +120,11 @@ void LoadData(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LoadDa
 }
 
 template <typename T>
-void LoadDataWithTranspose(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LoadData2dTransposeParams& params,
-                           Where where = {})
+void LoadDataWithTranspose(const LocalTensor<T>& dst, const LocalTensor<T>& src,
+                           const LoadData2dTransposeParams& params, Where where = {})
 {
     sim::FractalLoad<T> load("LoadDataWithTranspose", dst.view, src.view, where);
-    load.Require(!sim::IS_950, "this chip does not support LoadData2dTransposeParams");
+    load.Require(!sim::IS_950 || dst.view.buffer == sim::L0B, "this chip does not support L0A as its dst");
     for (int64_t repeat = 0; repeat < params.repeatTimes; ++repeat) {
         int64_t square = params.startIndex + repeat * params.srcStride;
         load.Transpose(repeat * (params.dstGap + 1), params.dstFracGap + 1, square * (sizeof(T) == 2 ? 1 : 2), 1);
@@ -143,8 +144,8 @@ void LoadData(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LoadDa
         for (int64_t m = 0; m < params.mStep; m += down) {
             int64_t from = (params.kStartPosition + k) * params.srcStride + params.mStartPosition + m;
             if (params.ifTranspose) {
-                load.Transpose(m * across / down * params.dstStride + k * down / across, across == 2 ? params.dstStride : 1,
-                               from, across == 2 ? params.srcStride : 1);
+                load.Transpose(m * across / down * params.dstStride + k * down / across,
+                               across == 2 ? params.dstStride : 1, from, across == 2 ? params.srcStride : 1);
             } else {
                 load.Copy(k * params.dstStride + m, from);
             }

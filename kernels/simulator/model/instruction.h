@@ -58,7 +58,8 @@ public:
     void Place(const char* operand, const View& view, Buffer buffer, int64_t alignment) const
     {
         Require(view.storage, operand, " points to no tensor");
-        Require(view.buffer == buffer, operand, " is in ", BUFFER_NAMES[view.buffer], ", not in ", BUFFER_NAMES[buffer]);
+        Require(view.buffer == buffer, operand, " is in ", BUFFER_NAMES[view.buffer], ", not in ",
+                BUFFER_NAMES[buffer]);
         Require(view.offset % alignment == 0, operand, " starts at byte ", view.offset, ", which is not ", alignment,
                 "-byte aligned");
         if (view.slot) {

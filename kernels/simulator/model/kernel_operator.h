@@ -15,8 +15,9 @@
 #define ASCEND_IS_AIC (sim::core->cube)
 #define ASCEND_IS_AIV (!sim::core->cube)
 
-#define KERNEL_TASK_TYPE_DEFAULT(TYPE) \
-    sim::Instruction("KERNEL_TASK_TYPE_DEFAULT", PIPE_S, {}).Require(sim::machine->type == TYPE, "launched as another type")
+#define KERNEL_TASK_TYPE_DEFAULT(TYPE)                       \
+    sim::Instruction("KERNEL_TASK_TYPE_DEFAULT", PIPE_S, {}) \
+        .Require(sim::machine->type == TYPE, "launched as another type")
 #define REGISTER_TILING_DEFAULT(STRUCT) using RegisteredTiling = STRUCT
 #define GET_TILING_DATA(NAME, ADDRESS) const RegisteredTiling NAME = *reinterpret_cast<const RegisteredTiling*>(ADDRESS)
 

@@ -1,4 +1,5 @@
-// The C interface of a simulated chip: tiling and a launch, by operator name. The file that includes it lists the kernels.
+// The C interface of a simulated chip: tiling and a launch, by operator name. The file that includes it lists the
+// kernels.
 #pragma once
 
 #include "kernel_operator.h"

@@ -33,7 +33,8 @@ constexpr int64_t RATES[] = {8, 256, 1, 128, 64, 64, 64};
 enum Buffer { UB, L1, L0A, L0B, L0C, BUFFERS, GM = BUFFERS };
 constexpr const char* BUFFER_NAMES[] = {"UB", "L1", "L0A", "L0B", "L0C", "global memory"};
 // Both chips' vector instructions keep 8 KB of the unified buffer for themselves.
-constexpr int64_t CAPACITIES[] = {(IS_950 ? 248 : 184) << 10, 512 << 10, 64 << 10, 64 << 10, (IS_950 ? 256 : 128) << 10};
+constexpr int64_t CAPACITIES[] = {(IS_950 ? 248 : 184) << 10, 512 << 10, 64 << 10, 64 << 10,
+                                  (IS_950 ? 256 : 128) << 10};
 
 struct Fault : std::runtime_error {
     using std::runtime_error::runtime_error;

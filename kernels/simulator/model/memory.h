@@ -20,7 +20,10 @@ struct Where {
     Where(const char* file = __builtin_FILE(), int line = __builtin_LINE()) : file(file), line(line) {}
 };
 
-inline std::ostream& operator<<(std::ostream& out, const Where& where) { return out << where.file << ":" << where.line; }
+inline std::ostream& operator<<(std::ostream& out, const Where& where)
+{
+    return out << where.file << ":" << where.line;
+}
 
 template <typename... Parts>
 std::string Text(const Parts&... parts)

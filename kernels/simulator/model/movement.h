@@ -49,7 +49,8 @@ inline void CopyRun(const Instruction& step, const View& dst, int64_t to, const 
 {
     Bytes source = step.Read(src, from, count);
     // Padding may be read from global memory too, but not a run that is nothing else.
-    step.RequireDefined(dst.buffer == GM ? source.Defined(0, count) : !source.defined || std::memchr(source.defined, 1, count), "src");
+    step.RequireDefined(
+        dst.buffer == GM ? source.Defined(0, count) : !source.defined || std::memchr(source.defined, 1, count), "src");
     Transfer(step.Write(dst, to, count), source, count);
     step.Cost(count);
 }
@@ -80,7 +81,8 @@ inline void CopyPadded(const View& dst, const View& src, Type type, const Ascend
     step.Require(length % size == 0, "blockLen is no whole number of elements");
     int64_t padded = (padding.left + length + padding.right + BLOCK - 1) / BLOCK * BLOCK;
     for (int64_t row = 0; row < copy.blockCount && length > 0; ++row) {
-        int64_t local = row * (padded + localGap * BLOCK), global = row * (length + (inwards ? copy.srcStride : copy.dstStride));
+        int64_t local = row * (padded + localGap * BLOCK),
+                global = row * (length + (inwards ? copy.srcStride : copy.dstStride));
         if (!inwards) {
             CopyRun(step, dst, global, src, local, length);
             continue;
@@ -98,7 +100,8 @@ inline void CopyPadded(const View& dst, const View& src, Type type, const Ascend
 }
 
 // Cuts rows into blocks, padding the last with zeros, and stores the blocks of one column together.
-inline void CopyToFractals(const View& dst, const View& src, Type type, const AscendC::Nd2NzParams& copy, const Where& where)
+inline void CopyToFractals(const View& dst, const View& src, Type type, const AscendC::Nd2NzParams& copy,
+                           const Where& where)
 {
     Instruction step = Copying("DataCopy (ND to NZ)", dst, src, type, where);
     step.Require(core->cube, "only a Cube core converts to NZ");
@@ -109,7 +112,8 @@ inline void CopyToFractals(const View& dst, const View& src, Type type, const As
     step.Range("dstNzNStride", copy.dstNzNStride, 1, 1);  // all that is modelled
     step.Range("dstNzMatrixStride", copy.dstNzMatrixStride, 0, 16384);
     int64_t size = FORMATS[type].bits / 8, length = copy.dValue * size;
-    step.Require(length <= BLOCK || copy.nValue <= copy.dstNzC0Stride, "its fractals overlap: dstNzC0Stride is below nValue");
+    step.Require(length <= BLOCK || copy.nValue <= copy.dstNzC0Stride,
+                 "its fractals overlap: dstNzC0Stride is below nValue");
     for (int64_t matrix = 0; matrix < copy.ndNum; ++matrix) {
         std::vector<Bytes> rows;
         for (int64_t row = 0; row < copy.nValue; ++row) {
@@ -117,7 +121,8 @@ inline void CopyToFractals(const View& dst, const View& src, Type type, const As
             step.RequireDefined(rows.back().Defined(0, length), "src");
         }
         for (int64_t at = 0; at < length; at += BLOCK) {
-            Bytes column = step.Write(dst, matrix * copy.dstNzMatrixStride * size + at * copy.dstNzC0Stride, rows.size() * BLOCK);
+            Bytes column =
+                step.Write(dst, matrix * copy.dstNzMatrixStride * size + at * copy.dstNzC0Stride, rows.size() * BLOCK);
             std::memset(column.data, 0, rows.size() * BLOCK);
             std::memset(column.defined, 1, rows.size() * BLOCK);
             for (size_t row = 0; row < rows.size(); ++row) {
@@ -160,7 +165,8 @@ void DataCopyPad(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const Da
 }
 
 template <typename T>
-void DataCopyPad(const GlobalTensor<T>& dst, const LocalTensor<T>& src, const DataCopyExtParams& params, Where where = {})
+void DataCopyPad(const GlobalTensor<T>& dst, const LocalTensor<T>& src, const DataCopyExtParams& params,
+                 Where where = {})
 {
     sim::CopyPadded(dst.view, src.view, sim::TypeOf<T>(), params, {}, where);
 }

@@ -1,4 +1,5 @@
-// TPipe, TBuf and TQue. A queue hands each of its buffers from the pipe that fills it to the one that empties it, and back.
+// TPipe, TBuf and TQue. A queue hands each of its buffers from the pipe that fills it to the one that empties it, and
+// back.
 #pragma once
 
 #include "sync.h"
@@ -17,8 +18,10 @@ class Queue {
 public:
     Queue(AscendC::TPosition position, int depth) : position_(position), depth_(depth)
     {
-        constexpr pipe_t FILLERS[] = {PIPE_S, PIPE_MTE2, PIPE_MTE1, PIPE_MTE2, PIPE_MTE1, PIPE_M, PIPE_MTE2, PIPE_V, PIPE_V};
-        constexpr pipe_t EMPTIERS[] = {PIPE_S, PIPE_MTE1, PIPE_M, PIPE_MTE1, PIPE_M, PIPE_FIX, PIPE_V, PIPE_MTE3, PIPE_V};
+        constexpr pipe_t FILLERS[] = {PIPE_S, PIPE_MTE2, PIPE_MTE1, PIPE_MTE2, PIPE_MTE1,
+                                      PIPE_M, PIPE_MTE2, PIPE_V,    PIPE_V};
+        constexpr pipe_t EMPTIERS[] = {PIPE_S,   PIPE_MTE1, PIPE_M,    PIPE_MTE1, PIPE_M,
+                                       PIPE_FIX, PIPE_V,    PIPE_MTE3, PIPE_V};
         filler_ = FILLERS[static_cast<int>(position)];
         emptier_ = EMPTIERS[static_cast<int>(position)];
     }
@@ -27,7 +30,8 @@ public:
     {
         Instruction step("InitBuffer", PIPE_S, where);
         step.Require(count_ == 0, "the queue has its buffers already");
-        step.Range("the number of buffers between these two pipes", core->queueEvents[filler_][emptier_] += count, 1, EVENT_IDS);
+        step.Range("the number of buffers between these two pipes", core->queueEvents[filler_][emptier_] += count, 1,
+                   EVENT_IDS);
         for (; count_ < count; ++count_) {
             views_[count_] = Allocate(position_, size, where);
             views_[count_].slot = &core->slots.emplace_back();
@@ -148,10 +152,10 @@ public:
     TEventID FetchEventID(HardEvent) { return 0; }
 };
 
-inline TPipe* GetTPipePtr()
+}  // namespace AscendC
+
+inline AscendC::TPipe* GetTPipePtr()
 {
-    static TPipe pipe;  // its state is the current core's
+    static AscendC::TPipe pipe;  // its state is the current core's
     return &pipe;
 }
-
-}  // namespace AscendC

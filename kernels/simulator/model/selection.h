@@ -20,7 +20,8 @@ namespace sim {
 
 // One bit for each element, the first in the lowest.
 template <typename T>
-void CompareWith(VectorInstruction& step, const View& dst, const View& src, const Values<T>& right, AscendC::CMPMODE mode)
+void CompareWith(VectorInstruction& step, const View& dst, const View& src, const Values<T>& right,
+                 AscendC::CMPMODE mode)
 {
     int64_t count = right.items.size();
     step.Supports(TypeOf<T>(), FLOATS | (mode == AscendC::CMPMODE::EQ ? AnyOf({I32}) : 0), WORDS | AnyOf({BF16}));
@@ -89,8 +90,8 @@ void Select(const LocalTensor<T>& dst, const LocalTensor<U>& mask, const LocalTe
 }
 
 template <ReduceType, typename T>
-void ReduceRepeat(const LocalTensor<T>& dst, const LocalTensor<T>& src, int32_t mask, int32_t repeats, int32_t dstStride,
-                  int32_t blockStride, int32_t repeatStride, ReduceOrder, Where where = {})
+void ReduceRepeat(const LocalTensor<T>& dst, const LocalTensor<T>& src, int32_t mask, int32_t repeats,
+                  int32_t dstStride, int32_t blockStride, int32_t repeatStride, ReduceOrder, Where where = {})
 {
     using namespace sim;
     VectorInstruction step("ReduceRepeat", where);

@@ -20,7 +20,8 @@ inline std::array<int, 3> FlagKey(const char* name, int event, int id, const Whe
 {
     auto from = static_cast<pipe_t>(event / PIPES), to = static_cast<pipe_t>(event % PIPES);
     Instruction step(name, from, where);
-    step.Require(core->Has(to) && (!core->cube || (from != PIPE_S && to != PIPE_S)), "this kind of core has no such event");
+    step.Require(core->Has(to) && (!core->cube || (from != PIPE_S && to != PIPE_S)),
+                 "this kind of core has no such event");
     step.Range("eventID", id, 0, EVENT_IDS - 1);
     return {from, to, id};
 }
@@ -43,7 +44,8 @@ inline std::pair<std::vector<Core*>, std::vector<Core*>> Parties(int mode)
 inline void SendFlag(int mode, pipe_t pipe, int id, const Where& where)
 {
     Instruction step("CrossCoreSetFlag", pipe, where);
-    step.Range("modeId", mode, ALL_OF_A_KIND, machine->type == KERNEL_TYPE_MIX_AIC_1_2 ? CUBE_AND_VECTORS : ALL_OF_A_KIND);
+    step.Range("modeId", mode, ALL_OF_A_KIND,
+               machine->type == KERNEL_TYPE_MIX_AIC_1_2 ? CUBE_AND_VECTORS : ALL_OF_A_KIND);
     step.Range("flagId", id, 0, CROSS_CORE_FLAGS - 1);
     step.Require(machine->type >= KERNEL_TYPE_MIX_AIV_1_0, "only a MIX kernel can synchronise its cores");
     core->sent[{mode, id}].push_back({core->After(pipe), where});
@@ -80,6 +82,7 @@ namespace AscendC {
 enum class HardEvent {
     SIM_EVENTS(S, V), SIM_EVENTS(S, MTE2), SIM_EVENTS(S, MTE3), SIM_EVENTS(V, MTE2), SIM_EVENTS(V, MTE3),
     SIM_EVENTS(MTE2, MTE3), SIM_EVENTS(MTE2, MTE1), SIM_EVENTS(MTE1, M), SIM_EVENTS(M, FIX),
+    SIM_EVENTS(MTE2, M), SIM_EVENTS(MTE2, FIX),
 };
 #undef SIM_EVENTS
 

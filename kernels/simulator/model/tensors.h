@@ -102,7 +102,8 @@ public:
     {
         sim::Instruction step("SetValue", PIPE_S, where);
         step.Place("the tensor", view, sim::UB, sizeof(T));
-        sim::Transfer(step.Write(view, index * sizeof(T), sizeof(T)), {reinterpret_cast<uint8_t*>(&value), nullptr}, sizeof(T));
+        sim::Transfer(step.Write(view, index * sizeof(T), sizeof(T)), {reinterpret_cast<uint8_t*>(&value), nullptr},
+                      sizeof(T));
         step.Cost(sizeof(T));
     }
 };

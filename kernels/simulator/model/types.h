@@ -93,7 +93,8 @@ inline double Decode(Type type, uint32_t code)
         magnitude = format.hasInf && rest == format.topCode + 1 ? INFINITY : NAN;
     } else {
         int field = rest / unit;
-        magnitude = std::ldexp(rest % unit + (field > 0 ? unit : 0), std::max(field - 1, 0) + format.leastExponent - format.mantissa);
+        magnitude = std::ldexp(rest % unit + (field > 0 ? unit : 0),
+                               std::max(field - 1, 0) + format.leastExponent - format.mantissa);
     }
     return code & sign ? -magnitude : magnitude;
 }
@@ -129,7 +130,8 @@ inline uint32_t Encode(Type type, double value, RoundMode mode, bool saturates)
     if (std::isfinite(value)) {
         int exponent = std::max(std::ilogb(value), format.leastExponent);
         auto steps = static_cast<uint64_t>(std::abs(Round(std::ldexp(value, format.mantissa - exponent), mode)));
-        code = std::min<uint64_t>(code, steps + (static_cast<uint64_t>(exponent - format.leastExponent) << format.mantissa));
+        code = std::min<uint64_t>(code,
+                                  steps + (static_cast<uint64_t>(exponent - format.leastExponent) << format.mantissa));
     }
     return std::min(code, format.topCode + !saturates) | (std::signbit(value) ? sign : 0);
 }
@@ -158,7 +160,11 @@ template <typename T>
 constexpr Type TypeOf()
 {
     if constexpr (std::is_integral_v<T>) {
-        return static_cast<Type>((sizeof(T) == 1 ? I8 : sizeof(T) == 2 ? I16 : sizeof(T) == 4 ? I32 : I64) + std::is_unsigned_v<T>);
+        return static_cast<Type>((sizeof(T) == 1   ? I8
+                                  : sizeof(T) == 2 ? I16
+                                  : sizeof(T) == 4 ? I32
+                                                   : I64) +
+                                 std::is_unsigned_v<T>);
     } else if constexpr (std::is_same_v<T, float>) {
         return F32;
     } else {
@@ -172,7 +178,9 @@ T Convert(double value, RoundMode mode, bool saturates)
 {
     if constexpr (std::is_integral_v<T>) {
         double low = std::numeric_limits<T>::min(), high = std::numeric_limits<T>::max(), rounded = Round(value, mode);
-        return std::isnan(value) ? 0 : rounded >= high ? std::numeric_limits<T>::max() : static_cast<T>(std::max(rounded, low));
+        return std::isnan(value) ? 0
+               : rounded >= high ? std::numeric_limits<T>::max()
+                                 : static_cast<T>(std::max(rounded, low));
     } else if constexpr (std::is_same_v<T, float>) {
         return mode <= RoundMode::CAST_RINT ? value : Decode(F32, Encode(F32, value, mode, false));
     } else {

@@ -8,9 +8,14 @@ namespace AscendC {
 struct BinaryRepeatParams {
     uint8_t dstBlkStride, src0BlkStride, src1BlkStride, dstRepStride, src0RepStride, src1RepStride;
 
-    BinaryRepeatParams(uint8_t dstBlock, uint8_t leftBlock, uint8_t rightBlock, uint8_t dst, uint8_t left, uint8_t right)
-        : dstBlkStride(dstBlock), src0BlkStride(leftBlock), src1BlkStride(rightBlock), dstRepStride(dst),
-          src0RepStride(left), src1RepStride(right)
+    BinaryRepeatParams(uint8_t dstBlock, uint8_t leftBlock, uint8_t rightBlock, uint8_t dst, uint8_t left,
+                       uint8_t right)
+        : dstBlkStride(dstBlock),
+          src0BlkStride(leftBlock),
+          src1BlkStride(rightBlock),
+          dstRepStride(dst),
+          src0RepStride(left),
+          src1RepStride(right)
     {
     }
 };
@@ -25,7 +30,8 @@ inline constexpr DivConfig DEFAULT_DIV_CONFIG = {DivAlgo::INTRINSIC};
 
 namespace sim {
 
-constexpr Types FLOATS = AnyOf({F16, F32}), NUMBERS = FLOATS | AnyOf({I16, I32}), MORE_NUMBERS = AnyOf({BF16, U16, U32});
+constexpr Types FLOATS = AnyOf({F16, F32}), NUMBERS = FLOATS | AnyOf({I16, I32}),
+                MORE_NUMBERS = AnyOf({BF16, U16, U32});
 constexpr Types WORDS = AnyOf({I16, U16, I32, U32});
 
 // What an element is computed in. An integer result wraps.
@@ -50,7 +56,8 @@ constexpr auto LARGER = [](auto a, auto b) { return a != a || a >= b ? a : b; };
 constexpr auto SMALLER = [](auto a, auto b) { return a != a || a <= b ? a : b; };
 
 template <typename T, typename Compute>
-void Unary(VectorInstruction step, Types on910b, Types moreOn950, const View& dst, const View& src, int64_t count, Compute compute)
+void Unary(VectorInstruction step, Types on910b, Types moreOn950, const View& dst, const View& src, int64_t count,
+           Compute compute)
 {
     step.Supports(TypeOf<T>(), on910b, moreOn950);
     Values<T> values = step.Load<T>("src", {src, count});
@@ -61,8 +68,8 @@ void Unary(VectorInstruction step, Types on910b, Types moreOn950, const View& ds
 }
 
 template <typename T, typename Compute>
-void Binary(VectorInstruction step, Types on910b, Types moreOn950, const Lanes& dst, const Lanes& left, const Lanes& right,
-            Compute compute)
+void Binary(VectorInstruction step, Types on910b, Types moreOn950, const Lanes& dst, const Lanes& left,
+            const Lanes& right, Compute compute)
 {
     step.Supports(TypeOf<T>(), on910b, moreOn950);
     Values<T> a = step.Load<T>("src0", left), b = step.Load<T>("src1", right);
@@ -124,7 +131,8 @@ SIM_WITH_SCALAR(Mins, NUMBERS, AnyOf({BF16}), SMALLER(value, other))
 SIM_WITH_SCALAR(ShiftRight, WORDS, 0, value >> other)
 // A signed value keeps its sign.
 SIM_WITH_SCALAR(ShiftLeft, WORDS, 0,
-                (static_cast<uint64_t>(value) << other & std::numeric_limits<T>::max()) | (value & std::numeric_limits<T>::min()))
+                (static_cast<uint64_t>(value) << other & std::numeric_limits<T>::max()) |
+                    (value & std::numeric_limits<T>::min()))
 #undef SIM_WITH_SCALAR
 
 template <typename T>
@@ -139,7 +147,8 @@ template <typename T>
 void Exp(const LocalTensor<T>& dst, const LocalTensor<T>& src, int32_t count, Where where = {})
 {
     using namespace sim;
-    Unary<T>({"Exp", where}, FLOATS, 0, dst.view, src.view, count, [](double value) { return Flushed(std::exp(value)); });
+    Unary<T>({"Exp", where}, FLOATS, 0, dst.view, src.view, count,
+             [](double value) { return Flushed(std::exp(value)); });
 }
 
 template <typename T>
