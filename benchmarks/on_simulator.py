@@ -28,7 +28,7 @@ def launch(chip: str, name: str, **arguments: Any) -> tuple[list[Tensor], list[s
     tensors = [arguments.get(tensor.name) for tensor in operator.inputs]
     call = bind(operator, [*map(spec_of, tensors)], [arguments.get(attr.name, attr.default) for attr in operator.attrs])
     outputs = [torch.empty(out.stored_shape, dtype=torch_dtype(out.dtype)) for out in call.outputs]
-    reads = {key: np.zeros(arguments[key].nbytes, np.uint8) for key in ("x", "weight") if key in arguments}
+    reads = {key: np.zeros(value.nbytes, np.uint8) for key, value in arguments.items() if key in ("x", "weight")}
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, *outputs)]
     return outputs, simulator.run(call, addresses, simulator.CHIPS[chip], reads), reads
 

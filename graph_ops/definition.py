@@ -8,10 +8,11 @@ from math import prod
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
-from .dtypes import BY_GE_NUMBER, DType
+from .dtypes import BY_GE_NUMBER, NO_DTYPE, DType
 from .errors import ArgumentError, ArgumentTypeError, either, refusal
 
 REQUIRED: Any = object()
+MAX_RANK = 8  # of a tensor on Ascend
 
 
 class _Unknown:
@@ -42,13 +43,21 @@ class TensorSpec(NamedTuple):
     dtype: DType
 
     @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def elements(self) -> int:
+        return prod(self.shape)
+
+    @property
     def stored_shape(self) -> tuple[int, ...]:
         """GE counts 4-bit elements; frameworks count the bytes that hold them."""
         return (*self.shape[:-1], self.shape[-1] // 2) if self.dtype.bits == 4 else self.shape
 
     @property
     def nbytes(self) -> int:
-        return prod(self.shape) * self.dtype.bits // 8
+        return self.elements * self.dtype.bits // 8
 
 
 @dataclass(frozen=True)
@@ -64,15 +73,24 @@ class Attr:
     kind: type  # int, float, bool, str or DType
     default: Any = REQUIRED
 
+    @property
+    def holds_dtype(self) -> bool:
+        """Whether its value in GE is a DataType."""
+        return self.kind is DType
+
+    @property
+    def ge_default(self) -> Any:
+        return self.to_ge(SimpleNamespace(**{self.name: self.default}))
+
     def to_ge(self, args: SimpleNamespace) -> Any:
         value = getattr(args, self.name)
         if self.kind is DType:
-            return -1 if value is None else value.ge
+            return NO_DTYPE if value is None else value.ge
         return value
 
     def from_ge(self, value: Any) -> Any:
         if self.kind is DType:
-            return None if value == -1 else BY_GE_NUMBER[value]
+            return None if value == NO_DTYPE else BY_GE_NUMBER[value]
         return value
 
 
@@ -160,17 +178,17 @@ class Call:
 
     def dims(self, argument: str, *names: str) -> tuple[int, ...]:
         """The sizes of a tensor that must have one dimension per name."""
-        shape = getattr(self.args, argument).shape
-        if len(shape) != len(names):
+        spec = getattr(self.args, argument)
+        if spec.rank != len(names):
             self.refuse_shape(argument, f"[{', '.join(names)}]")
-        return shape
+        return spec.shape
 
     def shape(self, argument: str, **sizes: int) -> None:
         """Requires exactly these sizes of a tensor, if it is given."""
         spec = getattr(self.args, argument)
-        if spec is not None and differs(spec.shape, tuple(sizes.values())):
+        if spec is not None and differs(spec, tuple(sizes.values())):
             self.refuse_shape(argument, f"[{', '.join(sizes)}] = {list(sizes.values())}")
 
 
-def differs(shape: Sequence[int], wanted: Sequence[int]) -> bool:
-    return len(shape) != len(wanted) or any(size != other for size, other in zip(shape, wanted, strict=True))
+def differs(spec: TensorSpec, wanted: Sequence[int]) -> bool:
+    return spec.rank != len(wanted) or any(size != other for size, other in zip(spec.shape, wanted, strict=True))

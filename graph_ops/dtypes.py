@@ -41,6 +41,8 @@ E1M2 = DType("float4_e1m2", 4, ge=41, acl=41, storage="uint8")
 FLOATS = (FLOAT16, BFLOAT16, FLOAT32)
 INDICES = (INT32, INT64)
 DTYPES = (*FLOATS, *INDICES, INT8, UINT8, HIFLOAT8, E5M2, E4M3, E8M0, E2M1, E1M2)
+CONSTANT_NAMES = {dtype: name for name, dtype in list(globals().items()) if isinstance(dtype, DType)}  # also in C++
+NO_DTYPE = -1  # in place of a GE number
 BY_GE_NUMBER = {dtype.ge: dtype for dtype in DTYPES}
 
 # 23 and 24 are torch's own scalar type numbers; the others are torch_npu's.

@@ -32,7 +32,7 @@ def _pack_quant_scale(call: Call) -> tuple[TensorSpec, ...]:
     shape, offset = call.args.scale.shape, call.args.offset
     if offset is not None:
         pairs = zip(reversed(offset.shape), reversed(shape), strict=False)
-        if len(offset.shape) > len(shape) or any(size != wanted and size != 1 for size, wanted in pairs):
+        if len(offset.shape) > len(shape) or any((size != wanted) & (size != 1) for size, wanted in pairs):
             call.refuse_shape("offset", f"a shape that broadcasts to scale's {list(shape)}")
     return (TensorSpec(shape, INT64),)
 

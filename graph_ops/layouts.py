@@ -14,7 +14,7 @@ def nz_shape(experts: int, rows: int, columns: int) -> tuple[int, int, int, int]
 def check_nz_shape(call: Call, logical: tuple[int, int, int]) -> None:
     experts, chunks, rows, _ = wanted = nz_shape(*logical)
     tiled = (experts, chunks, rows // NZ_ROWS, NZ_ROWS, NZ_COLUMNS)
-    if differs(call.args.weight.shape, wanted) and differs(call.args.weight.shape, tiled):
+    if differs(call.args.weight, wanted) and differs(call.args.weight, tiled):
         call.refuse_shape(
             "weight",
             f"{list(wanted)}, the FRACTAL_NZ form of {list(logical)}: "

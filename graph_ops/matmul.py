@@ -30,7 +30,7 @@ def expert_dims(call: Call, transposed: bool, depth: int) -> tuple[int, int]:
 
 def row_dims(call: Call) -> tuple[int, int]:
     rows, depth = call.dims("x", "M", "K")
-    if call.args.x.dtype is INT8 and depth > MAX_INT8_DEPTH:
+    if call.args.x.dtype == INT8 and depth > MAX_INT8_DEPTH:
         call.refuse_shape("x", f"K of at most {MAX_INT8_DEPTH}")
     return rows, depth
 

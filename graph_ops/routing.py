@@ -45,7 +45,7 @@ def _check_parameters(call: Call) -> None:
 def _check_dtypes(call: Call) -> None:
     args, dtypes = call.args, call.noting(_BAD_DTYPE)
     dtypes.dtypes()
-    if args.x.dtype is not INT8:
+    if args.x.dtype != INT8:
         dtypes.choice("weight_format", ("nd",), "unless the weight is int8")
     if args.strict:
         atb = {"x": [FLOAT16, BFLOAT16, INT8], "ecounts": [INT32], "indices": [INT32]}
@@ -81,7 +81,7 @@ def _with_routing(call: Call) -> tuple[TensorSpec, ...]:
     call.shape("ecounts", E=experts)
     call.shape("indices", **{"tokens * top_k": slots})
     call.shape("scale", E=experts, N=columns)
-    if args.scale2 is not None and differs(args.scale2.shape, (rows,)) and differs(args.scale2.shape, (rows, 1)):
+    if args.scale2 is not None and differs(args.scale2, (rows,)) and differs(args.scale2, (rows, 1)):
         call.refuse_shape("scale2", f"[{rows}] or [{rows}, 1], one scale per row of x")
     if args.strict:
         _check_ranges(call.noting(_LIFTED + _BAD_DIM), tokens, experts, depth, columns)

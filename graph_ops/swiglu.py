@@ -4,7 +4,7 @@ from math import inf, prod
 from types import SimpleNamespace
 from typing import Any
 
-from .definition import Attr, Call, Input, Operator, TensorSpec, differs
+from .definition import MAX_RANK, Attr, Call, Input, Operator, TensorSpec, differs
 from .dtypes import (
     BY_GE_NUMBER,
     DST_CODES,
@@ -25,7 +25,6 @@ from .groups import running_totals
 BLOCK_FP8, MX, HIFLOAT8_STATIC, HIFLOAT8_DYNAMIC = QUANT_MODES = (0, 1, 2, 3)
 BLOCK_SIZES = {BLOCK_FP8: 128, MX: 32}
 WIDTH_MULTIPLE = 256
-MAX_RANK = 8
 # Smallest block maximum that a scale is made from, so that a block of zeros has a usable one.
 FP8_AMAX_FLOOR = 1e-4
 HIFLOAT8_AMAX_FLOOR = 1e-8
@@ -41,6 +40,12 @@ def quantised_dtype(args: SimpleNamespace) -> DType:
 
 class DstTypeAttr(Attr):
     """Frameworks pass torch_npu's codes; GE takes its own DataType."""
+
+    holds_dtype = True
+
+    @property
+    def ge_default(self) -> int:
+        return DST_TYPES[self.default].ge
 
     def to_ge(self, args: SimpleNamespace) -> int:
         return quantised_dtype(args).ge
@@ -106,7 +111,7 @@ def _swiglu_group_quant(call: Call) -> tuple[TensorSpec, ...]:
     if shape[-1] % WIDTH_MULTIPLE != 0 or shape[-1] < 1:
         call.refuse_shape("x", f"a last dimension that is a positive multiple of {WIDTH_MULTIPLE}")
     leading, width = shape[:-1], shape[-1] // 2
-    if args.weight is not None and prod(args.weight.shape) != prod(leading):
+    if args.weight is not None and args.weight.elements != prod(leading):
         call.refuse_shape("weight", f"{prod(leading)} elements, one per row of x")
     y = TensorSpec((*leading, width), quantised_dtype(args))
     return y, _scale_spec(call, leading, width), TensorSpec(y.shape if args.output_origin else (0,), args.x.dtype)
@@ -125,7 +130,7 @@ def _dequantize(call: Call) -> tuple[TensorSpec, ...]:
     if width % (WIDTH_MULTIPLE // 2) != 0 or width < 1:
         call.refuse_shape("y", f"rows that hold a positive multiple of {WIDTH_MULTIPLE // 2} values")
     scale = _scale_spec(call, leading, width)
-    if differs(args.y_scale.shape, scale.shape):
+    if differs(args.y_scale, scale.shape):
         call.refuse_shape("y_scale", f"{list(scale.shape)} for this y, quant_mode and group_index")
     return (TensorSpec((*leading, width), FLOAT32),)
 

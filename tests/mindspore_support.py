@@ -5,7 +5,7 @@ import ctypes
 import mindspore as ms
 import numpy as np
 import torch
-from mindspore.common.api import _pynative_executor
+from mindspore.graph.api import _pynative_executor
 
 import moefuse.mindspore as moe
 

@@ -1,9 +1,12 @@
-"""The operators in NumPy float64, sharing no code with moefuse. Low-bit casts come from ml_dtypes and en_dtypes."""
+"""The float64 reference for torch tensors, and low-bit casts from ml_dtypes and en_dtypes."""
 
 import en_dtypes
 import ml_dtypes
 import numpy as np
 import torch
+
+from moefuse.check import reference
+from moefuse.check.reference import activation, experts_of, requantise, swiglu  # noqa: F401
 
 FORMATS = {
     290: en_dtypes.hifloat8,
@@ -21,60 +24,18 @@ def f64(tensor):
     return tensor.detach().double().numpy()
 
 
-def experts_of(counts):
-    return np.repeat(np.arange(len(counts)), counts)
-
-
 def products(x, weight, experts):
-    """x[i] @ weight[experts[i]]. Exact for int8."""
-    x, weight = (side if isinstance(side, np.ndarray) else f64(side) for side in (x, weight))
-    out = np.zeros((len(experts), weight.shape[2]))
-    for expert in set(experts.tolist()):
-        rows = np.flatnonzero(experts == expert)
-        out[rows] = x[rows] @ weight[expert]
-    return out
+    return reference.products(*(side if isinstance(side, np.ndarray) else f64(side) for side in (x, weight)), experts)
 
 
 def summation_slack(x, weight, experts):
-    """Far below one misplaced product, well above what float32 sums of these lengths lose."""
-    return 2.0**-21 * products(np.abs(f64(x)), np.abs(f64(weight)), experts)
-
-
-def sigmoid(z):
-    with np.errstate(over="ignore"):
-        return 1 / (1 + np.exp(-z))
-
-
-ACTIVATIONS = {
-    0: lambda z: z,
-    1: lambda z: np.maximum(z, 0),
-    2: lambda z: z * sigmoid(np.sqrt(8 / np.pi) * (z + 0.044715 * z**3)),
-    4: lambda z: z * sigmoid(1.702 * z),
-    5: lambda z: z * sigmoid(z),
-}
-
-
-def swiglu(values, clamp_limit=-1.0):
-    gate, up = np.split(values, 2, axis=-1)
-    if clamp_limit > 0:
-        gate, up = np.minimum(gate, clamp_limit), np.clip(up, -clamp_limit, clamp_limit)
-    return gate * sigmoid(gate) * up
+    return reference.summation_slack(f64(x), f64(weight), experts)
 
 
 def int8_rows(values):
     """Before rounding, and the scales."""
-    scale = np.maximum(np.abs(values).max(-1), 2.0**-126) / 127
+    scale = reference.int8_scale(np.abs(values))
     return values / scale[..., None], scale
-
-
-def requantise(sums, word):
-    """One element, in Python integers."""
-    if word >> 36 & 1:
-        sums = min(max(sums >> (word >> 32 & 15) + 1, -32768), 32767)
-    multiplier = np.uint32(word >> 13 << 13 & 0xFFFFFFFF).view(np.float32)
-    offset = word >> 37 & 511
-    value = min(max(round(float(np.float32(sums) * multiplier)), -256), 255) + offset - 512 * (offset > 255)
-    return (min(max(value, -128), 127) if word >> 46 & 1 else min(max(value, 0), 255)) % 256
 
 
 def encode(values, dst_type):

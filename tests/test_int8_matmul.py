@@ -51,7 +51,7 @@ def test_float_outputs(every_width, output_dtype, extras, act_type):
     if extras:
         z = (z + f64(optional["bias"])[OWNERS]) * f64(optional["per_token_scale"])[:, None]
     assert y.dtype == (output_dtype or torch.float16)
-    assert_rounds_to(y, reference.ACTIVATIONS[act_type](z * f64(scale)[OWNERS]), slack=1e-7)
+    assert_rounds_to(y, reference.activation(z * f64(scale)[OWNERS], act_type), slack=1e-7)
     assert_same_bytes(moe.npu_quant_gmm_v2(x, weight, scale, group_list=COUNTS, **options), y)
 
 
@@ -63,8 +63,8 @@ def test_int8_output_follows_every_field_of_the_packed_scale(every_width):
     y = moe.npu_quant_gmm_v2(x, weight, words, bias=bias, group_list=counts, output_dtype=torch.int8)
     owners = reference.experts_of(counts)
     sums = (reference.products(x, weight, owners) + f64(bias)[owners]).astype(int)
-    expected = list(map(reference.requantise, sums.ravel().tolist(), words[owners].flatten().tolist()))
-    assert y.dtype == torch.int8 and raw(y).tolist() == expected
+    expected = reference.requantise(sums, words[owners].numpy())
+    assert y.dtype == torch.int8 and y.tolist() == expected.tolist()
 
 
 def test_pack_quant_scale(every_backend):

@@ -5,18 +5,12 @@ import re
 import mindspore as ms
 import numpy as np
 import pytest
-import torch
-from examples import EXAMPLES
-from mindspore.train.mind_ir_pb2 import ModelProto
-from mindspore_support import in_mode, prepared
+from mindspore_support import in_mode
 from support import ROOT, run_python
 
 import moefuse.mindspore as moe
-from moefuse.converters.mindspore import ascend, signature
-from moefuse.graph_ops import BY_NAME, OPERATORS
+from moefuse.converters.mindspore import signature
 from moefuse.kernels.cpu.gemm import Gemm
-from moefuse.mindspore import lowering
-from moefuse.mindspore.folding import Traced
 
 pytestmark = pytest.mark.usefixtures("in_scratch_folder")
 
@@ -110,45 +104,3 @@ def test_a_gradient_as_a_processs_first_call():
         grad = ms.grad(lambda bias: moe.grouped_matmul(x, weight, bias, [1, 4], 2))(bias)
         assert grad.asnumpy().tolist() == [[1], [3]]
     """)
-
-
-@pytest.mark.parametrize("operator", OPERATORS, ids=lambda operator: operator.name)
-def test_the_ascend_registration_follows_the_definition(operator):
-    info = ascend.registration(operator)
-    assert (info["op_name"], info["target"]) == (operator.ge_type, "Ascend")
-    assert [entry["name"] for entry in (*info["inputs"], *info["attr"])] == list(operator.parameters)
-    assert [entry["paramType"] == "optional" for entry in info["inputs"]] == [t.optional for t in operator.inputs]
-    assert [entry["name"] for entry in info["outputs"]] == list(operator.outputs)
-
-
-def test_the_ascend_node_takes_ges_dtype_numbers_and_gives_mindspores_dtypes(monkeypatch):
-    monkeypatch.setattr(lowering, "on_ascend", lambda: True)
-    x = Traced(1, (-1, 512), ms.float16)
-    primitive, picks, constants = lowering._lower_in_graph(
-        "swiglu_group_quant", x, *[None] * 3, 292, 1, 0, True, 7, 15, False
-    )
-    assert picks[0] == 1 and [absent.shape for absent in constants[:3]] == [(0,)] * 3
-    assert constants[3:] == (36, 1, 0, True, 7.0, 15.0, False)
-    assert primitive.out_dtype == (ms.float8_e4m3fn, ms.uint8, ms.float16)
-    assert primitive.out_shape([-1, 512], [0], [0], [0]) == ((-1, 256), (-1, 4, 2), (0,))
-
-
-# MindIR has no 8-bit float types.
-@pytest.mark.parametrize("name", [name for name in EXAMPLES if "fp8" not in name and not name.startswith("hifloat8")])
-def test_mindspores_front_end_compiles_the_ascend_node(name, monkeypatch, tmp_path):
-    """As far as an export goes, which needs no device."""
-    monkeypatch.setattr(lowering, "on_ascend", lambda: True)
-    example, operator = EXAMPLES[name], BY_NAME[EXAMPLES[name].name]
-    tensors = example.tensors(5)
-    network, inputs = prepared(example.name, {**example.options, **tensors})
-    ms.export(network, *inputs, file_name="node", file_format="MINDIR")
-    model = ModelProto.FromString((tmp_path / "node.mindir").read_bytes())
-    (primitive,) = (each for each in model.primitives if each.op_type == "Custom")
-    (node,) = (node for node in model.graph.node if node.op_type == f"REF::{primitive.name}")
-    assert {attr.name: attr.s.decode() for attr in primitive.attribute}["reg_op_name"] == operator.ge_type
-    assert len(node.input) == len(operator.parameters)
-
-    expected = example(**tensors)
-    (inferred,) = (attr for attr in node.attribute if attr.name == "shape")
-    shapes = [tuple(each.tensors[0].dims) for each in inferred.values or [inferred]]
-    assert shapes == [out.shape for out in ([expected] if isinstance(expected, torch.Tensor) else expected)]

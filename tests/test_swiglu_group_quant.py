@@ -122,7 +122,7 @@ def test_y_origin_is_the_weighted_activation(every_width, dtype, clamp_limit):
 def test_the_activation_is_good_to_a_few_units_in_the_last_place(every_width):
     gate = torch.linspace(-85, 30, 1 << 17)
     origin = quantise(torch.cat([gate, torch.ones_like(gate)]), 290, 2, output_origin=True)[2]
-    np.testing.assert_allclose(f64(origin), reference.ACTIVATIONS[5](f64(gate)), rtol=2.0**-22)
+    np.testing.assert_allclose(f64(origin), reference.activation(f64(gate), 5), rtol=2.0**-22)
 
 
 @all_formats

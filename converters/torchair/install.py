@@ -4,7 +4,6 @@ TorchAir ships only inside the torch_npu wheel. Installed the usual way, that wh
 and fail. So its TorchAir folder is kept apart from the environment.
 """
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -12,7 +11,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
-from platformdirs import user_data_path
+from moefuse.kernels.cpu.disk_cache import data_folder
 
 
 def has_torch_npu() -> bool:
@@ -24,8 +23,7 @@ def torch_release() -> str:
 
 
 def torchair_folder() -> Path:
-    home = Path(os.environ.get("MOEFUSE_DATA_DIR") or user_data_path("moefuse"))
-    return home / f"torch-{torch_release()}" / "torchair"
+    return data_folder() / f"torch-{torch_release()}" / "torchair"
 
 
 def install_torchair() -> Path:

@@ -10,8 +10,10 @@ from torchair import ge
 from moefuse.graph_ops import OPERATORS, ArgumentError, DType, Operator
 from moefuse.graph_ops.dtypes import E2M1, UINT8
 from moefuse.graph_ops.errors import refusal
+from moefuse.kernels.ascend import package
 from moefuse.kernels.portable.bridge import bind, op_name, spec_of, split_arguments
 
+from .install import has_torch_npu
 from .protobuf import descriptor_dtype
 
 _ATTR_TYPES = {int: ge.attr.Int, float: ge.attr.Float, bool: ge.attr.Bool, str: ge.attr.Str, DType: ge.attr.Int}
@@ -45,6 +47,8 @@ def _register(operator: Operator) -> None:
     def convert(*args: Any, **kwargs: Any) -> Any:
         named = zip(operator.parameters[len(args) :], operator.defaults[len(args) :], strict=True)
         tensors, attrs = split_arguments(operator, (*args, *(kwargs.get(name, default) for name, default in named)))
+        if has_torch_npu():
+            package.require(operator, torch.get_device_module("npu").get_device_name())
         # Constants and empty tensors arrive as torch tensors.
         call = bind(operator, [spec_of(getattr(tensor, "meta", tensor)) for tensor in tensors], attrs)
         inputs = [ge.Const(tensor) if isinstance(tensor, torch.Tensor) else tensor for tensor in tensors]

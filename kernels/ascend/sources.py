@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moefuse.graph_ops import OPERATORS, Operator, dtypes, formats, int8, layouts, matmul, swiglu
+from moefuse.graph_ops import OPERATORS, Operator, definition, dtypes, formats, ge, int8, layouts, matmul, swiglu
 
 SOCS = ("ascend910b", "ascend950")
 _FOLDER = Path(__file__).parent
@@ -76,7 +76,8 @@ def _constants() -> dict[str, int | float]:
         matmul: "RELU GELU_TANH FAST_GELU SILU",
         swiglu: "BLOCK_FP8 MX HIFLOAT8_STATIC HIFLOAT8_DYNAMIC FP8_AMAX_FLOOR HIFLOAT8_AMAX_FLOOR",
     }
-    found = {name: dtype.ge for name, dtype in vars(dtypes).items() if isinstance(dtype, dtypes.DType)}
+    found: dict[str, int | float] = {name: dtype.ge for dtype, name in dtypes.CONSTANT_NAMES.items()}
+    found |= {"ABSENT": dtypes.NO_DTYPE, "MAX_RANK": definition.MAX_RANK}
     found |= {name: getattr(module, name) for module, names in named.items() for name in names.split()}
     found |= {"FP8_BLOCK": swiglu.BLOCK_SIZES[swiglu.BLOCK_FP8], "MX_BLOCK": swiglu.BLOCK_SIZES[swiglu.MX]}
     found |= {f"{name}_TOP_EXPONENT": formats.MINIFLOATS[vars(dtypes)[name]].max_exponent for name in ("E2M1", "E1M2")}
@@ -98,4 +99,5 @@ def kernel_sources(soc: str) -> dict[str, str]:
     """Every file that a chip's kernels and tiling consist of, by its path. CANN and the simulator get the same."""
     files = {str(path.relative_to(_FOLDER)): path.read_text() for path in sorted(_FOLDER.glob("op_*/*.h"))}
     entries = {f"op_kernel/{entry_name(operator)}.cpp": _entry(operator) for operator in operators_on(soc)}
+    files |= {f"op_host/{name}": text for name, text in ge.host_headers().items()}
     return {**files, "op_kernel/definitions.h": _definitions(), **entries}

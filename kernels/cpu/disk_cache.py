@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from platformdirs import user_cache_path
+from platformdirs import user_cache_path, user_data_path
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
@@ -18,12 +18,17 @@ def _path(name: str) -> Path:
     return Path(os.environ.get("MOEFUSE_CACHE_DIR") or user_cache_path("moefuse"), name).absolute()
 
 
+def data_folder() -> Path:
+    """For what is installed on request, and so is not made again when it goes missing."""
+    return Path(os.environ.get("MOEFUSE_DATA_DIR") or user_data_path("moefuse")).absolute()
+
+
 def _sealed(payload: bytes, recipe: bytes) -> bytes:
     """The digest goes last, where a shared library's loader does not look."""
     return payload + hashlib.sha256(recipe + payload).digest()
 
 
-def _require_private(folder: Path) -> None:
+def require_private(folder: Path) -> None:
     status = folder.stat()
     if status.st_uid != os.geteuid() or status.st_mode & 0o022:
         raise PermissionError(f"others can write to {folder}")
@@ -31,7 +36,7 @@ def _require_private(folder: Path) -> None:
 
 def _read(path: Path, recipe: bytes) -> bytes | None:
     with suppress(OSError):
-        _require_private(path.parent)
+        require_private(path.parent)
         stored = path.read_bytes()
         if stored == _sealed(stored[:-_DIGEST_SIZE], recipe):
             return stored[:-_DIGEST_SIZE]
@@ -40,7 +45,7 @@ def _read(path: Path, recipe: bytes) -> bytes | None:
 
 def _write(path: Path, payload: bytes, recipe: bytes) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    _require_private(path.parent)
+    require_private(path.parent)
     with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as temporary:
         temporary.write(_sealed(payload, recipe))
     os.replace(temporary.name, path)

@@ -81,6 +81,12 @@ def supported_targets() -> tuple[str, ...]:
     return tuple(name for name, target in TARGETS.items() if all(host.get(feature) for feature in target.features))
 
 
+def host_description() -> str:
+    host = llvm.get_host_cpu_features()
+    used = dict.fromkeys(feature for target in TARGETS.values() for feature in target.features if host.get(feature))
+    return f"{llvm.get_host_cpu_name()}, {os.cpu_count()} cores, with {' '.join(used) or 'no vector extension in use'}"
+
+
 @cache
 def _default_target() -> Target:
     name = os.environ.get("MOEFUSE_CPU_TARGET") or supported_targets()[0]

@@ -42,3 +42,7 @@ def split_arguments(operator: Operator, args: tuple[Any, ...]) -> tuple[tuple[An
 
 def bind(operator: Operator, specs: Sequence[TensorSpec | None], attrs: Sequence[Any]) -> Call:
     return operator.bind(specs, operator.own_attrs(attrs, own_dtype))
+
+
+def empty_outputs(call: Call, device: torch.device) -> list[torch.Tensor]:
+    return [torch.empty(out.stored_shape, dtype=torch_dtype(out.dtype), device=device) for out in call.outputs]

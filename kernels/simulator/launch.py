@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moefuse.graph_ops import ArgumentError, Call
+from moefuse.graph_ops.dtypes import NO_DTYPE
 from moefuse.graph_ops.values import check_values
 from moefuse.kernels.ascend import KERNELS
 from moefuse.kernels.cpu.launch import Kernel, array_at
@@ -16,7 +17,6 @@ from .chips import Chip, library
 PIPES = ("S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX")
 _INPUT, _OUTPUT, _ATTRIBUTE = range(3)
 _DONE, _REFUSED = range(2)
-_ABSENT = -1
 
 
 class SimulatorFault(RuntimeError):
@@ -35,7 +35,8 @@ class _Parameter(ctypes.Structure):
     _fields_ = (
         *(("role", ctypes.c_int64), ("name", ctypes.c_char_p), ("type", ctypes.c_int64), ("rank", ctypes.c_int64)),
         *(("shape", ctypes.POINTER(ctypes.c_int64)), ("bytes", ctypes.c_int64), ("data", ctypes.c_void_p)),
-        *(("reads", ctypes.c_void_p), ("number", ctypes.c_double), ("text", ctypes.c_char_p)),
+        *(("reads", ctypes.c_void_p), ("number", ctypes.c_int64), ("real", ctypes.c_double)),
+        ("text", ctypes.c_char_p),
     )
 
 
@@ -50,7 +51,8 @@ class _Launch(ctypes.Structure):
     _fields_ = (
         *(("name", ctypes.c_char_p), ("parameters", ctypes.POINTER(_Parameter)), ("parameter_count", ctypes.c_int64)),
         *(("cube_cores", ctypes.c_int64), ("workspace", ctypes.c_void_p), ("counts", ctypes.POINTER(_Counts))),
-        *(("workspace_size", ctypes.c_int64), ("cores", ctypes.c_int64), ("message", ctypes.c_char * 1024)),
+        *(("workspace_size", ctypes.c_int64), ("blocks", ctypes.c_int64), ("tiling_data", ctypes.c_int64 * 64)),
+        *(("cores", ctypes.c_int64), ("message", ctypes.c_char * 1024)),
     )
 
 
@@ -61,11 +63,11 @@ def _parameters(call: Call) -> list[_Parameter]:
     found = []
     for role, name, spec in tensors:
         shape = (ctypes.c_int64 * len(spec.shape))(*spec.shape) if spec else None
-        described = (spec.dtype.ge, len(spec.shape), shape, spec.nbytes) if spec else (_ABSENT,)
+        described = (spec.dtype.ge, len(spec.shape), shape, spec.nbytes) if spec else (NO_DTYPE,)
         found.append(_Parameter(role, name.encode(), *described))
     for attr in operator.attrs:
         value = attr.to_ge(call.args)
-        given = {"text": value.encode()} if attr.kind is str else {"number": value}
+        given = {"text": value.encode()} if attr.kind is str else {"real" if attr.kind is float else "number": value}
         found.append(_Parameter(_ATTRIBUTE, attr.name.encode(), **given))
     return found
 

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor
-from mindspore.common.api import _pynative_executor
+from mindspore._c_expression import MSContext
 from mindspore.common.dtype import Type
+from mindspore.graph.api import _pynative_executor
 
 from moefuse.arguments import LISTS, Types, check_types, integer_array
 from moefuse.backends import cpu_backend
@@ -28,7 +29,9 @@ from moefuse.graph_ops import (
     Call,
     Operator,
 )
+from moefuse.graph_ops.ge import placeholder_dtype
 from moefuse.graph_ops.values import check_values
+from moefuse.kernels.ascend import package
 from moefuse.kernels.cpu import PLANS
 
 from .cpu_calls import run_on_cpu
@@ -50,12 +53,17 @@ def on_ascend() -> bool:
     return ms.get_context("device_target") == "Ascend"
 
 
+def ascend_name() -> str:
+    return MSContext.get_instance().get_ascend_soc_version()
+
+
 @lru_cache(PLANS)
 def _node(operator: Operator, layouts: tuple[Any, ...], attrs: tuple[Any, ...], ascend: bool) -> _Node:
     bound = bind(operator, layouts, attrs)
     signature = encode(bound)
     bprop = make_bprop(signature, ascend, call)
     if ascend:
+        package.require(operator, ascend_name())
         return _Node(
             bound, ascend_primitive(signature, bprop), tuple(attr.to_ge(bound.args) for attr in operator.attrs)
         )
@@ -85,10 +93,18 @@ def _layouts(tensors: Sequence[Tensor | Traced | None]) -> tuple[Any, ...]:
     return tuple(None if tensor is None else (tensor.shape, tensor.dtype) for tensor in tensors)
 
 
+@cache
+def _absent(operator: Operator, name: str) -> Tensor:
+    """MindSpore's aclnn launcher fails on None."""
+    return Tensor(np.empty(0, placeholder_dtype(operator, name).name))
+
+
 def _operands(node: _Node, inputs: Sequence[Any]) -> list[Any]:
     if node.attrs is None:
         return [tensor for tensor in inputs if tensor is not None]
-    return [*(_EMPTY if tensor is None else tensor for tensor in inputs), *node.attrs]  # aclnn fails on None
+    operator = node.call.operator
+    pairs = zip(operator.inputs, inputs, strict=True)
+    return [*(_absent(operator, tensor.name) if given is None else given for tensor, given in pairs), *node.attrs]
 
 
 @cache
@@ -109,8 +125,9 @@ def _get_past_numpy_probe() -> None:
 
 
 def _run_now(operator: Operator, given: Sequence[Any]) -> Any:
-    _get_past_numpy_probe()
-    (args, known), count, ascend = _with_tensors(operator, given), len(operator.inputs), on_ascend()
+    if not (ascend := on_ascend()):
+        _get_past_numpy_probe()
+    (args, known), count = _with_tensors(operator, given), len(operator.inputs)
     inputs, attrs = args[:count], tuple(args[count:])
     if not ascend and not _pynative_executor.requires_grad() and cpu_backend.get() != "portable":
         return run_on_cpu(operator, inputs, attrs)

@@ -11,9 +11,10 @@ from moefuse.backends import cpu_backend
 from moefuse.graph_ops import OPERATORS, REQUIRED, ArgumentError, Call, DType, Operator
 from moefuse.graph_ops.errors import refusal
 from moefuse.kernels import portable
-from moefuse.kernels.portable.bridge import bind, op_name, spec_of, split_arguments, torch_dtype
+from moefuse.kernels.portable.bridge import bind, empty_outputs, op_name, spec_of, split_arguments
 
 from .cpu_calls import Result, run_on_cpu
+from .npu_calls import run_on_npu
 
 LIBRARY = torch.library.Library("moefuse", "DEF")
 _SCHEMA_TYPES = {int: "int", float: "float", bool: "bool", str: "str", DType: "ScalarType?"}
@@ -55,11 +56,15 @@ def _result(outputs: list[Tensor]) -> Result:
 
 def _fake(operator: Operator, *args: Any) -> Result:
     call, _, device = _checked(operator, args)
-    return _result([torch.empty(out.stored_shape, dtype=torch_dtype(out.dtype), device=device) for out in call.outputs])
+    return _result(empty_outputs(call, device))
 
 
 def _portable(operator: Operator, *args: Any) -> Result:
     return _result(portable.run(*_checked(operator, args)))
+
+
+def _on_npu(operator: Operator, *args: Any) -> Result:
+    return _result(run_on_npu(*_checked(operator, args)))
 
 
 def _on_cpu(operator: Operator, *args: Any) -> Result:
@@ -72,5 +77,6 @@ for _operator in OPERATORS:
     _name = op_name(_operator)
     LIBRARY.define(_name + _schema(_operator), tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     LIBRARY.impl(_name, partial(_on_cpu, _operator), "CPU")
+    LIBRARY.impl(_name, partial(_on_npu, _operator), "PrivateUse1")
     LIBRARY.impl(_name, partial(_portable, _operator), "CompositeExplicitAutograd")
     torch.library.register_fake(f"moefuse::{_name}", partial(_fake, _operator), lib=LIBRARY)

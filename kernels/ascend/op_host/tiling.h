@@ -2,33 +2,12 @@
 #pragma once
 
 #include <algorithm>
-#include <functional>
-#include <map>
-#include <numeric>
 #include <stdexcept>
-#include <string>
-#include <vector>
 
 #include "../op_kernel/tiling_data.h"
+#include "arguments.h"
 
 namespace moefuse {
-
-struct Argument {
-    int32_t type = ABSENT;
-    std::vector<int64_t> shape;  // of a tensor; FP4 counts values, not bytes
-    double number = 0;           // of an attribute
-    std::string text;
-
-    int64_t Count() const { return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>()); }
-};
-
-// Inputs, attributes and outputs, by the names of the operator's definition.
-using Arguments = std::map<std::string, Argument>;
-
-struct Chip {
-    int64_t cubeCores, vectorCores;
-    int64_t ub, l1, l0a, l0b, l0c;  // bytes
-};
 
 struct Plan {
     TilingData data{};
@@ -111,7 +90,7 @@ inline Plan Grouped(const Arguments& args, const char* groupList, int64_t rows, 
     return plan;
 }
 
-inline float Limit(const Arguments& args) { return std::max(args.at("clamp_limit").number, 0.0); }
+inline float Limit(const Arguments& args) { return std::max(args.at("clamp_limit").real, 0.0); }
 
 inline Plan GroupedMatmul(const Arguments& args, const Chip& chip)
 {
@@ -236,7 +215,7 @@ inline Plan SwigluGroupQuant(const Arguments& args, const Chip& chip)
     data.roundScale = args.at("round_scale").number;
     data.origin = args.at("output_origin").number;
     data.limit = Limit(args);
-    data.top = args.at("dst_type_max").number;
+    data.top = args.at("dst_type_max").real;
     if (data.quantMode == HIFLOAT8_DYNAMIC) {
         data.workspace.staged = plan.Reserve(args.at("y").Count() / FP8_BLOCK * 4);
         data.workspace.factors = plan.Reserve(data.groups * 4);

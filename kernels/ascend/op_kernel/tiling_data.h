@@ -7,9 +7,6 @@
 
 namespace moefuse {
 
-constexpr int32_t ABSENT = -1;  // in place of a dtype, for an optional input that is not given
-constexpr int32_t MAX_RANK = 8;
-
 // A Cube tile. Its float32 sums fill the 910B's L0C.
 constexpr int32_t TILE_ROWS = 128, TILE_COLUMNS = 256;
 constexpr int32_t TILE_BYTES = TILE_ROWS * TILE_COLUMNS * 4;

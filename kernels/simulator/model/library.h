@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernel_operator.h"
+#include "launch.h"
 #include "op_host/tiling.h"
 
 namespace sim {
@@ -15,51 +16,26 @@ struct Kernel {
 
 const Kernel& KernelNamed(const std::string& name);
 
-// An input, an output or an attribute. Inputs come first and then outputs, each in the order of the kernel's entry.
-struct Parameter {
-    enum Role : int64_t { INPUT, OUTPUT, ATTRIBUTE } role;
-    const char* name;
-    int64_t type, rank;
-    const int64_t* shape;
-    int64_t bytes;
-    void* data;
-    uint8_t* reads;
-    double number;
-    const char* text;
-};
-
-struct Launch {
-    const char* name;
-    const Parameter* parameters;
-    int64_t parameterCount, cubeCores;
-    void* workspace;
-    Counts* counts;  // room for every core of the chip, or null
-    // Results.
-    int64_t workspaceSize, cores;
-    char message[1024];
-};
-
-enum Status { DONE, REFUSED, FAULT };
-
-inline moefuse::Plan Tile(Launch& launch)
+inline void Tile(Launch& launch)
 {
     moefuse::Arguments arguments;
     std::for_each_n(launch.parameters, launch.parameterCount, [&](const Parameter& each) {
         arguments[each.name] = {static_cast<int32_t>(each.type), {each.shape, each.shape + each.rank}, each.number,
-                                each.text ? each.text : ""};
+                                each.real, each.text ? each.text : ""};
     });
     moefuse::Chip chip{launch.cubeCores, 2 * launch.cubeCores, CAPACITIES[UB], CAPACITIES[L1],
                        CAPACITIES[L0A], CAPACITIES[L0B], CAPACITIES[L0C]};
     moefuse::Plan plan = KernelNamed(launch.name).tile(arguments, chip);
     launch.workspaceSize = plan.workspace;
-    return plan;
+    launch.blocks = plan.blocks;
+    static_assert(sizeof plan.data <= sizeof launch.tilingData);
+    std::memcpy(launch.tilingData, &plan.data, sizeof plan.data);
 }
 
 inline void Run(Launch& launch)
 {
     const Kernel& kernel = KernelNamed(launch.name);
-    moefuse::Plan plan = Tile(launch);
-    Machine chip(kernel.type, plan.blocks);
+    Machine chip(kernel.type, launch.blocks);
     std::vector<GM_ADDR> addresses, outputs;
     std::for_each_n(launch.parameters, launch.parameterCount, [&](const Parameter& each) {
         if (each.role != Parameter::ATTRIBUTE) {
@@ -70,8 +46,8 @@ inline void Run(Launch& launch)
             outputs.push_back(addresses.back());
         }
     });
-    addresses.push_back(chip.Map("the workspace", launch.workspace, plan.workspace, true));
-    addresses.push_back(reinterpret_cast<GM_ADDR>(&plan.data));
+    addresses.push_back(chip.Map("the workspace", launch.workspace, launch.workspaceSize, true));
+    addresses.push_back(launch.tilingData);
     chip.Run([&] { kernel.enter(addresses.data()); });
     for (GM_ADDR output : outputs) {
         chip.RequireWritten(output);
