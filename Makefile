@@ -21,8 +21,11 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/run.py
+	$(BIN)/moefuse install-torchair
+	$(BIN)/python benchmarks/in_torch_graphs.py
 	$(BIN)/python benchmarks/in_mindspore.py
 	$(BIN)/python benchmarks/on_simulator.py
+	$(BIN)/python benchmarks/real_model.py
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

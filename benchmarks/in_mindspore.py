@@ -9,7 +9,7 @@ import mindspore as ms
 import numpy as np
 import torch
 from mindspore import Parameter, Tensor, ops
-from run import interleaved_seconds
+from run import interleaved_seconds, ratios
 
 import moefuse.mindspore as for_mindspore
 import moefuse.torch as for_torch
@@ -142,7 +142,7 @@ def _row(case: Case) -> str:
     calls["torch"] = lambda _: [case.fused(for_torch, *layer) for layer in in_torch]
     times = interleaved_seconds(calls, [None], pause=_SPIN_SECONDS)
     median = {name: 1e3 * statistics.median(values) / layers for name, values in times.items()}
-    low, ratio, high = statistics.quantiles(a / b for a, b in zip(times["graph"], times["torch"], strict=True))
+    low, ratio, high = ratios(times["graph"], times["torch"])
     return (
         f"{case.name:50}{layers:6}{median['torch']:8.3f}{median['graph']:8.3f}{median['pynative']:9.3f}"
         f"{min(median['plain'], median['plain graph']):9.2f}{ratio:8.2f} ({low:.2f}-{high:.2f})"

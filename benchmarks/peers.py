@@ -99,3 +99,60 @@ SWIGLU: dict[str, Callable[[Tensor], tuple[Tensor, ...]]] = {
     "hifloat8-static": lambda x: _hifloat8(x, dynamic=False),
     "hifloat8-dynamic": lambda x: _hifloat8(x, dynamic=True),
 }
+
+
+def expert_layer(
+    product: Product,
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    ids: Tensor,
+    gates: Tensor,
+    up_scale: Tensor | None,
+    down_scale: Tensor | None,
+) -> Tensor:
+    owners, order = ids.flatten().sort()
+    ends, tokens = owners.bincount(minlength=len(down)).cumsum(0).tolist(), order // ids.shape[1]
+    if up_scale is None or down_scale is None:
+        rows = product(swiglu(product(x[tokens], gate_up, ends)).to(x.dtype), down, ends)
+    else:
+        codes, scale = to_int8(x.float())
+        codes, scale = to_int8(
+            swiglu(dequantised(product(codes[tokens], gate_up, ends), up_scale, owners, scale[tokens]))
+        )
+        rows = dequantised(product(codes, down, ends), down_scale, owners, scale)
+    return torch.zeros(x.shape).index_add_(0, tokens, rows * gates.flatten()[order, None]).to(x.dtype)
+
+
+def prepacked_gemm(x: Tensor, weight: Tensor, ends: list[int]) -> Callable[[], list[Tensor]]:
+    """oneDNN's int8 GEMM alone, on unsigned rows and weights packed beforehand, which is its fastest form."""
+    parts = [
+        (rows, matrix)
+        for rows, matrix in zip(x.view(torch.uint8).tensor_split(ends[:-1]), weight, strict=True)
+        if len(rows)
+    ]
+    packed = [(rows, torch.ops.onednn.qlinear_prepack(matrix.T.contiguous(), rows.shape)) for rows, matrix in parts]
+    scales, zeros = torch.ones(weight.shape[2]), torch.zeros(weight.shape[2], dtype=torch.int64)
+    linear, rest = torch.ops.onednn.qlinear_pointwise, (None, 1.0, 0, torch.float32, "none", [], "")
+    return lambda: [linear(rows, 1.0, 0, matrix, scales, zeros, *rest) for rows, matrix in packed]
+
+
+def _route(ids: Tensor, num_experts: int) -> tuple[Tensor, ...]:
+    owners, order = ids.flatten().sort(stable=True)
+    return owners.bincount(minlength=num_experts).cumsum(0).int(), (order // ids.shape[1]).int(), order.int()
+
+
+def _quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
+    scale = weight.abs().amax(1).float().clamp_min(2.0**-126) / 127
+    return (weight / scale[:, None]).round().to(torch.int8), scale
+
+
+HELPERS: dict[str, Callable[..., Tensor | tuple[Tensor, ...]]] = {
+    "route": _route,
+    "dynamic_quant": lambda x: to_int8(x.float()),
+    "quantize_weight": _quantize_weight,
+    "dequantize": lambda y, y_scale: (y.float().unflatten(-1, (-1, 128)) * y_scale[..., None]).flatten(-2),
+    "to_fractal_nz": lambda weight: weight.unflatten(2, (-1, 32)).transpose(1, 2).contiguous(),
+    "from_fractal_nz": lambda weight: weight.transpose(1, 2).flatten(2),
+    "pack_quant_scale": lambda scale: scale.view(torch.int32).long() & 0xFFFFE000 | 1 << 46,
+}

@@ -4,6 +4,7 @@ from .definition import REQUIRED, Attr, Call, Input, Operator, TensorSpec
 from .dtypes import DST_TYPES, DType
 from .errors import ArgumentError, ArgumentTypeError
 from .int8 import DYNAMIC_QUANT, PACK_QUANT_SCALE, QUANTIZE_WEIGHT
+from .layer import MOE_FFN
 from .layouts import FROM_FRACTAL_NZ, TO_FRACTAL_NZ
 from .matmul import GROUPED_MATMUL, GROUPED_MATMUL_SPLIT_K, GROUPED_MATMUL_SWIGLU_QUANT, QUANT_GMM, QUANT_GMM_V2
 from .routing import GROUPED_MATMUL_WITH_ROUTING, ROUTE
@@ -25,11 +26,12 @@ OPERATORS = (
     TO_FRACTAL_NZ,
     FROM_FRACTAL_NZ,
 )
-BY_NAME = {operator.name: operator for operator in OPERATORS}
+BY_NAME = {operator.name: operator for operator in (*OPERATORS, MOE_FFN)}
 
 __all__ = [
     "BY_NAME",
     "DST_TYPES",
+    "MOE_FFN",
     "OPERATORS",
     "REQUIRED",
     "ArgumentError",

@@ -28,7 +28,9 @@ def _check_parameters(call: Call) -> None:
     parameters.choice("mode", ("up", "down"))
     parameters.choice("routing", ("sorted", "expert_ids"))
     parameters.choice("weight_format", ("nd", "nz"))
-    parameters.choice("out_dtype", (None, FLOAT16, BFLOAT16))
+    parameters.choice("out_dtype", (None, *FLOATS))
+    if args.strict:
+        call.noting(_LIFTED + _BAD_PARAM).choice("out_dtype", (None, FLOAT16, BFLOAT16))
     if args.strict and not _TOP_K[0] <= args.top_k <= _TOP_K[1]:
         call.noting(_LIFTED + _BAD_PARAM).refuse("top_k", f"is {args.top_k}", f"{_TOP_K[0]} to {_TOP_K[1]}")
     if args.top_k < 1:
@@ -90,11 +92,16 @@ def _with_routing(call: Call) -> tuple[TensorSpec, ...]:
     return (TensorSpec((slots if args.mode == "up" else tokens, columns), args.out_dtype or args.x.dtype),)
 
 
-def _route(call: Call) -> tuple[TensorSpec, ...]:
-    call.dtypes()
+def choice_dims(call: Call) -> tuple[int, int]:
     tokens, top_k = call.dims("topk_ids", "T", "top_k")
     if top_k < 1 or tokens * top_k > _INT32_MAX:
         call.refuse_shape("topk_ids", f"[T, top_k] with top_k of at least 1 and at most {_INT32_MAX} ids")
+    return tokens, top_k
+
+
+def _route(call: Call) -> tuple[TensorSpec, ...]:
+    call.dtypes()
+    tokens, top_k = choice_dims(call)
     experts = call.args.num_experts
     if not 1 <= experts <= MAX_ROUTED_EXPERTS:
         call.refuse("num_experts", f"is {experts}", f"1 to {MAX_ROUTED_EXPERTS}")
@@ -126,7 +133,7 @@ GROUPED_MATMUL_WITH_ROUTING = Operator(
     outputs=("y",),
     dtype_table=(
         *({"out_dtype": (None,), "x": (t,), "weight": (t,), **_ROUTING_DTYPES} for t in FLOATS),
-        {"out_dtype": [FLOAT16, BFLOAT16], "x": [INT8], "weight": [INT8], **_ROUTING_DTYPES},
+        {"out_dtype": FLOATS, "x": [INT8], "weight": [INT8], **_ROUTING_DTYPES},
     ),
     rule=_with_routing,
 )
@@ -155,9 +162,8 @@ def _expert_order(ids: np.ndarray) -> np.ndarray:
     return ids.astype(np.uint16).argsort(kind="stable")  # NumPy sorts 16-bit keys in linear time
 
 
-def sort_by_expert(call: Call, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def sort_by_expert(call: Call, ids: np.ndarray, experts: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """route's outputs for flattened ids."""
-    experts = call.args.num_experts
     if (stray := _stray(ids, experts + 1)) is not None:
         call.refuse("topk_ids", f"holds {stray}", f"0 to {experts - 1}, or {experts} for a choice to skip")
     order = _expert_order(ids)

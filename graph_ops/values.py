@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from .definition import UNKNOWN, Call
+from .layer import MOE_FFN
 from .matmul import group_ends
 from .routing import routed_slots, sort_by_expert
 from .swiglu import group_index_ends
@@ -21,4 +22,5 @@ def check_values(call: Call, known: Mapping[str, np.ndarray]) -> None:
     if "ecounts" in known and "indices" in known:
         routed_slots(call, known["ecounts"].tolist(), known["indices"])
     if "topk_ids" in known:
-        sort_by_expert(call, known["topk_ids"].ravel())
+        experts = call.args.down.shape[0] if call.operator is MOE_FFN else call.args.num_experts
+        sort_by_expert(call, known["topk_ids"].ravel(), experts)

@@ -28,17 +28,8 @@ class MoELayer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gates, ids = self.choose(x)
-        totals, tokens, order = moe.route(ids, len(self.router))
-        x_int8, x_scale = moe.dynamic_quant(x)
-        hidden, hidden_scale = moe.grouped_matmul_swiglu_quant(
-            x_int8[tokens], self.gate_up, self.gate_up_scale, x_scale[tokens], totals
-        )
-        # Each row's gate rides on its scale, so the down projection's sum is the weighted one.
-        row_scale = hidden_scale * gates.flatten()[order]
-        operands = (hidden, self.down, totals, tokens, self.down_scale, row_scale)
-        return moe.grouped_matmul_with_routing(
-            *operands, top_k=self.top_k, mode="down", transpose_b=False, out_dtype=x.dtype, strict=False
-        )
+        scales = {"gate_up_scale": self.gate_up_scale, "down_scale": self.down_scale}
+        return moe.moe_ffn(x, self.gate_up, self.down, ids, gates, **scales)
 
 
 def _plain_torch(layer: MoELayer, gate_up: Tensor, down: Tensor, x: Tensor) -> Tensor:

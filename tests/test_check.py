@@ -1,23 +1,24 @@
 """`moefuse check`, and that its judge can fail."""
 
-import numpy as np
 import pytest
 from examples import draw
 
 from moefuse import check, cli
 from moefuse.check import routes, try_case
-from moefuse.check.cases import CASES, bind
+from moefuse.check.cases import ALL_CASES as CASES
+from moefuse.check.cases import bind
+from moefuse.graph_ops.dtypes import FLOATS
 
 
 def spoiling(route, output):
-    """Changes one element of an output by a few codes, or by a tenth of a percent of a float32."""
+    """Changes one element of an output by a few codes, or a float32 by a tenth of a percent."""
     seen = []
 
     def result(tensor, dtype):
         stored = route.result(tensor, dtype).copy()
         if len(seen) == output:
             flat = stored.reshape(-1).view(f"i{stored.itemsize}")
-            flat[flat.argmax()] ^= 1 << 14 if stored.dtype == np.float32 else 4
+            flat[flat.argmax()] ^= {4: 1 << 14, 2: 32}.get(stored.itemsize, 4) if dtype in FLOATS else 4
         seen.append(stored)
         return stored
 
@@ -35,7 +36,7 @@ def test_one_wrong_element_in_any_output_is_found(name):
 
 @pytest.fixture
 def few_cases(monkeypatch):
-    monkeypatch.setattr(check, "CASES", {name: CASES[name] for name in ("mx_e2m1", "route")})
+    monkeypatch.setattr(check, "ALL_CASES", {name: CASES[name] for name in ("mx_e2m1", "route")})
 
 
 def test_the_report(few_cases, capsys):

@@ -100,7 +100,7 @@ STATIC = [
         "offset has shape [2]; expected a shape that broadcasts to scale's [8, 3]",
     ),
     ("to_fractal_nz", {"weight": ones(1, 2, 3)}, "weight is float32; expected int8"),
-    ("from_fractal_nz", {"rows": 33}, "weight has shape [8, 2, 32, 32]; expected [8, 2, 48, 32]"),
+    ("from_fractal_nz", {"rows": 49}, "weight has shape [8, 2, 48, 32]; expected [8, 2, 64, 32]"),
     ("dequantize-block_fp8", {"dst_type": 292}, "y is float8_e5m2; expected float8_e4m3fn or uint8 for dst_type 292"),
     ("dequantize-block_fp8", {"y_scale": ones(8, 1)}, "y_scale has shape [8, 1]; expected [8, 2]"),
 ]

@@ -110,7 +110,8 @@ class SymbolicArgs:
     """The path forks on an argument only once the rule looks at it."""
 
     def __init__(self, path: Path, operator: Operator) -> None:
-        self.path, self._parameters = path, {each.name: each for each in (*operator.inputs, *operator.attrs)}
+        self.path = path
+        self._parameters = dict(zip(operator.parameters, (*operator.inputs, *operator.attrs), strict=True))
 
     def __getattr__(self, name: str) -> Any:
         setattr(self, name, value := self._value(name, self._parameters[name]))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from moefuse.graph_ops import Call
 
-from . import matmul, operands, swiglu
+from . import layer, matmul, operands, swiglu
 from .launch import Kernel, Setting, with_huge_pages
 from .targets import Target, current_target
 from .threads import share_openmp_threads
@@ -18,6 +18,7 @@ _PLANNERS: dict[str, Callable[[Setting], Kernel]] = {
     "grouped_matmul_with_routing": matmul.grouped_matmul_with_routing,
     "npu_quant_gmm": matmul.npu_quant_gmm,
     "npu_quant_gmm_v2": matmul.npu_quant_gmm,
+    "moe_ffn": layer.moe_ffn,
     "swiglu_group_quant": swiglu.swiglu_group_quant,
     "dequantize": swiglu.dequantize,
     "dynamic_quant": operands.dynamic_quant,

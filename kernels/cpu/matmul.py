@@ -18,10 +18,10 @@ def _dtype(spec: TensorSpec | None) -> DType | None:
     return spec.dtype if spec else None
 
 
-def _layout(setting: Setting, transposed: bool) -> WeightLayout:
-    expert_stride, *strides = setting.matrix_strides("weight")
+def weight_layout(setting: Setting, name: str = "weight", transposed: bool = False) -> WeightLayout:
+    expert_stride, *strides = setting.matrix_strides(name)
     k_stride, n_stride = reversed(strides) if transposed else strides
-    k_contiguous = k_stride == setting.call.args.weight.dtype.size
+    k_contiguous = k_stride == getattr(setting.call.args, name).dtype.size
     return WeightLayout(k_contiguous, expert_stride, n_stride if k_contiguous else k_stride)
 
 
@@ -35,7 +35,8 @@ def _gemm(
 
 def grouped_matmul(setting: Setting) -> Kernel:
     call, args = setting.call, setting.call.args
-    gemm = _gemm(setting, _layout(setting, args.transpose_weight), Epilogue(STORE, args.x.dtype, _dtype(args.bias)))
+    layout = weight_layout(setting, transposed=args.transpose_weight)
+    gemm = _gemm(setting, layout, Epilogue(STORE, args.x.dtype, _dtype(args.bias)))
     read = list_reader(args.group_list)
 
     def run(x: int, weight: int, bias: int, group_list: int, y: int) -> None:
@@ -64,7 +65,7 @@ def grouped_matmul_split_k(setting: Setting) -> Kernel:
 def grouped_matmul_swiglu_quant(setting: Setting) -> Kernel:
     call, args, (y_spec, scale_spec) = setting.call, setting.call.args, setting.call.outputs
     epilogue = Epilogue(SWIGLU, INT8, scale=FLOAT32, row_scale=True)
-    gemm = _gemm(setting, _layout(setting, False), epilogue, clamp=clamp_bound(args))
+    gemm = _gemm(setting, weight_layout(setting), epilogue, clamp=clamp_bound(args))
     read, rows = list_reader(args.group_list), y_spec.shape[0]
 
     def run(x: int, weight: int, weight_scale: int, x_scale: int, group_list: int, y: int, y_scale: int) -> None:
@@ -80,7 +81,7 @@ def npu_quant_gmm(setting: Setting) -> Kernel:
     call, args, (out,) = setting.call, setting.call.args, setting.call.outputs
     per_token = args.per_token_scale is not None
     epilogue = Epilogue(STORE, out.dtype, _dtype(args.bias), args.scale.dtype, per_token, args.act_type)
-    gemm, read = _gemm(setting, _layout(setting, False), epilogue), list_reader(args.group_list)
+    gemm, read = _gemm(setting, weight_layout(setting), epilogue), list_reader(args.group_list)
 
     def run(x: int, weight: int, scale: int, _: int, token_scale: int, bias: int, group_list: int, y: int) -> None:
         ends = group_ends(call, read(group_list))
@@ -96,7 +97,7 @@ def grouped_matmul_with_routing(setting: Setting) -> Kernel:
         expert_stride, chunk_stride = contiguous_strides(args.weight.shape)[:2]
         layout = WeightLayout(args.transpose_b, expert_stride, CHUNK, chunk_stride, chunked=True)
     else:
-        layout = _layout(setting, args.transpose_b)
+        layout = weight_layout(setting, transposed=args.transpose_b)
     up = args.mode == "up"
     epilogue = Epilogue(STORE if up else SCATTER, out.dtype, scale=_dtype(args.scale), row_scale=args.scale is not None)
     gemm, read = _gemm(setting, layout, epilogue, slots=args.indices.shape[0]), list_reader(args.ecounts)

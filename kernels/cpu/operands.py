@@ -4,7 +4,7 @@ from math import prod
 
 import numpy as np
 
-from moefuse.graph_ops import int8
+from moefuse.graph_ops import TensorSpec, int8
 from moefuse.graph_ops.layouts import NZ_COLUMNS, nz_shape
 from moefuse.graph_ops.routing import sort_by_expert
 
@@ -13,11 +13,15 @@ from .jobs import INT8_COLUMN_RUN, Int8Arguments
 from .launch import Kernel, Setting, array_at, transpose_into
 
 
-def dynamic_quant(setting: Setting) -> Kernel:
-    shape, dtype = setting.call.args.x
+def row_quantiser(setting: Setting, x: TensorSpec) -> Kernel:
+    shape, dtype = x
     rows, width = prod(shape[:-1]), shape[-1]
     quantise = setting.item_loop(width, "codegen.int8:by_row", dtype)
     return lambda x, y, scale: quantise(rows, Int8Arguments(x, y, scale, rows, width, width * dtype.size))
+
+
+def dynamic_quant(setting: Setting) -> Kernel:
+    return row_quantiser(setting, setting.call.args.x)
 
 
 def quantize_weight(setting: Setting) -> Kernel:
@@ -45,7 +49,7 @@ def route(setting: Setting) -> Kernel:
     call = setting.call
 
     def run(topk_ids: int, *outputs: int) -> None:
-        results = sort_by_expert(call, array_at(topk_ids, call.args.topk_ids).ravel())
+        results = sort_by_expert(call, array_at(topk_ids, call.args.topk_ids).ravel(), call.args.num_experts)
         for address, spec, result in zip(outputs, call.outputs, results, strict=True):
             array_at(address, spec)[:] = result
 

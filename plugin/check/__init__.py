@@ -8,7 +8,7 @@ import numpy as np
 from moefuse.graph_ops import BY_NAME
 
 from .bounds import first_fault
-from .cases import CASES, Case, Draw, bind
+from .cases import ALL_CASES, Case, Draw, bind
 from .routes import Route
 
 # Odd sizes that take several tiles.
@@ -31,10 +31,10 @@ def try_case(route: Route, case: Case, draw: Draw, repeats: int = 1) -> tuple[st
 
 
 def _cell(route: Route, name: str, faults: list[str]) -> str:
-    if route.lacks(BY_NAME[CASES[name].name]):
+    if route.lacks(BY_NAME[ALL_CASES[name].name]):
         return "no kernel"
     try:
-        fault, seconds = try_case(route, CASES[name], Draw(np.random.default_rng(0), **_SIZES), repeats=2)
+        fault, seconds = try_case(route, ALL_CASES[name], Draw(np.random.default_rng(0), **_SIZES), repeats=2)
     except Exception as error:  # one broken back end must not hide the others' results
         fault = f"{type(error).__name__}: {str(error).strip()[:400]}"
     if fault is None:
@@ -48,7 +48,7 @@ def run_checks(routes: Iterable[Route]) -> bool:
     routes, faults = list(routes), list[str]()
     print("Milliseconds of each right call, with the copy of its results to the host.", end=" ")
     print(f"Sizes: {', '.join(f'{name} {size}' for name, size in _SIZES.items())}.\n")
-    widths = [max(map(len, CASES)), *(max(len(route.name), len("no kernel")) for route in routes)]
+    widths = [max(map(len, ALL_CASES)), *(max(len(route.name), len("no kernel")) for route in routes)]
 
     def row(first: str, cells: Iterable[str]) -> None:
         rest = (cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=True))
@@ -56,7 +56,7 @@ def run_checks(routes: Iterable[Route]) -> bool:
 
     row("case", (route.name for route in routes))
     row("---", ("---:" for _ in routes))
-    for name in CASES:
+    for name in ALL_CASES:
         row(name, (_cell(route, name, faults) for route in routes))
     print("", *(f"- {fault}" for fault in faults), f"{len(faults)} failed" if faults else "All right.", sep="\n")
     return not faults

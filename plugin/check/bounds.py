@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from moefuse.graph_ops import Call, DType
-from moefuse.graph_ops.dtypes import E2M1, E4M3, FLOAT32, HIFLOAT8, INT8
+from moefuse.graph_ops import Call, DType, TensorSpec
+from moefuse.graph_ops.dtypes import BFLOAT16, E2M1, E4M3, FLOAT16, FLOAT32, HIFLOAT8, INT8
 from moefuse.graph_ops.formats import code_values
 from moefuse.graph_ops.swiglu import quantised_dtype
 
@@ -113,13 +113,53 @@ def _with_routing(call: Call, args: SimpleNamespace, _: object) -> list[Range]:
     if args.scale is not None:
         rows = rows * args.scale[experts] * args.scale2.reshape(-1, 1)[sources]
         slack = _ROUNDINGS * np.abs(rows)
-    sums = np.zeros((2, *out.shape))
-    np.add.at(sums, (slice(None), targets), np.stack([rows, slack]))
-    return [_around(*sums).rounded(out.dtype)]
+    return [_summed(rows, slack, targets, out)]
+
+
+def _summed(rows: Floats, slack: Floats, targets: np.ndarray, out: TensorSpec) -> Range:
+    sums = np.zeros((out.shape[0], 2, out.shape[1]))
+    np.add.at(sums, targets, np.stack([rows, slack], 1))
+    return _around(sums[:, 0], sums[:, 1]).rounded(out.dtype)
 
 
 def _steps(dtype: DType) -> Floats:
     return np.unique(code_values(dtype)[np.isfinite(code_values(dtype))]).astype(np.float64)
+
+
+def _moe_ffn(call: Call, args: SimpleNamespace, _: object) -> list[Range]:
+    (out,), chosen = call.outputs, np.flatnonzero(args.topk_ids < len(args.down))
+    experts, tokens = args.topk_ids.ravel()[chosen], chosen // args.topk_ids.shape[1]
+    gates = args.topk_weights.reshape(-1, 1)[chosen]
+    if args.gate_up_scale is None:
+        # In a graph, the results on both sides of SwiGLU are rounded to x's dtype.
+        both = _around(
+            products(args.x[tokens], args.gate_up, experts), summation_slack(args.x[tokens], args.gate_up, experts)
+        )
+        middle, ends = (both.low + both.high) / 2, both.rounded(out.dtype)
+        (gate, up), (gate_lost, up_lost) = (
+            np.split(each, 2, -1) for each in (middle, np.maximum(ends.high - middle, middle - ends.low))
+        )
+        exact = reference.swiglu(middle, args.clamp_limit)
+        lost = 1.1 * gate_lost * (np.abs(up) + up_lost) + np.abs(gate) * up_lost + _ROUNDINGS * np.abs(exact)
+        rounding, smallest = {FLOAT16: (2.0**-11, 2.0**-25), BFLOAT16: (2.0**-8, 0)}.get(out.dtype, (0, 0))
+        hidden, lost = (
+            exact * gates,
+            (lost + rounding * (np.abs(exact) + lost)) * np.abs(gates) + smallest * (1 + np.abs(gates)),
+        )
+        down = args.down
+    else:
+        x_scale = reference.int8_scale(np.abs(args.x)).astype(np.float32)[:, None]
+        codes = np.rint(np.nan_to_num(args.x.astype(np.float32) / x_scale))[tokens]
+        values = _swiglu(
+            products(codes, args.gate_up, experts) * x_scale[tokens] * args.gate_up_scale[experts], args.clamp_limit
+        )
+        scale = reference.int8_scale(np.abs(values.low + values.high) / 2)[:, None]
+        low, high = _int8_rows(values.times(1), scale[:, 0])[0]
+        hidden = (low + high) / 2 * scale * gates
+        lost = (high - low) / 2 * np.abs(scale * gates) + 4 * _ROUNDINGS * np.abs(hidden)
+        down = args.down * args.down_scale[:, None]
+    slack = products(lost, np.abs(down), experts) + summation_slack(hidden, down, experts)
+    return [_summed(products(hidden, down, experts), slack, tokens, out)]
 
 
 def _nearest(values: Range, dtype: DType) -> Range:
@@ -209,6 +249,7 @@ _RANGES: dict[str, Callable[[Call, SimpleNamespace, Sequence[Floats]], list[Rang
     "grouped_matmul_with_routing": _with_routing,
     "swiglu_group_quant": _swiglu_group_quant,
     "dequantize": _dequantize,
+    "moe_ffn": _moe_ffn,
     "route": _route,
     "dynamic_quant": lambda _, args, got: _int8_rows(_exactly(args.x), got[1]),
     "quantize_weight": _quantize_weight,

@@ -140,6 +140,23 @@ def _dequantize(dst_type: int, mode: int, grouped: bool = False) -> Case:
     return Case("dequantize", tensors, {"dst_type": dst_type, "quant_mode": mode})
 
 
+def _layer(dtype: DType, weights: DType, **options: Any) -> Case:
+    def tensors(draw: Draw) -> Tensors:
+        experts, hidden, width = draw.experts, draw.depth, (draw.columns + 1) // 2
+        shapes = {"gate_up": (experts, hidden, 2 * width), "down": (experts, width, hidden)}
+        found: Tensors = {"x": draw.floats(draw.rows, hidden, dtype=dtype)}
+        for name, shape in shapes.items():
+            if weights is INT8:
+                found |= {name: draw.int8(*shape), f"{name}_scale": draw.scales(experts, shape[2], top=0.004)}
+            else:
+                found[name] = draw.floats(*shape, dtype=dtype, spread=shape[1] ** -0.5)
+        ids = array(draw._replace(experts=experts + 1).ids(), INT64)
+        return {**found, "topk_ids": ids, "topk_weights": draw.scales(draw.rows, draw.top_k, dtype=dtype, top=1)}
+
+    return Case("moe_ffn", tensors, options)
+
+
+# Each of these is one operator, and so one node of a graph.
 CASES = {
     "grouped_matmul": _float_matmul(FLOAT32),
     "grouped_matmul-fp16": _float_matmul(FLOAT16),
@@ -194,3 +211,11 @@ CASES = {
     "dequantize-hifloat8-static": _dequantize(290, 2, grouped=True),
     "dequantize-hifloat8-dynamic": _dequantize(290, 3, grouped=True),
 }
+LAYER_CASES = {
+    "moe_ffn-float32": _layer(FLOAT32, FLOAT32, clamp_limit=0.9),
+    "moe_ffn-float16": _layer(FLOAT16, FLOAT16),
+    "moe_ffn-bfloat16": _layer(BFLOAT16, BFLOAT16),
+    "moe_ffn-w8a8": _layer(BFLOAT16, INT8),
+    "moe_ffn-w8a8-float32": _layer(FLOAT32, INT8, clamp_limit=0.9),
+}
+ALL_CASES = CASES | LAYER_CASES

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import moefuse
-from moefuse.graph_ops import DType, Operator
+from moefuse.graph_ops import MOE_FFN, ROUTE, DType, Operator
 from moefuse.kernels import ascend
 from moefuse.kernels.ascend import package
 from moefuse.kernels.simulator import CHIPS
@@ -27,7 +27,7 @@ class Route(NamedTuple):
 
 
 def _lacking_on(soc: str | None) -> Callable[[Operator], bool]:
-    return lambda operator: soc not in ascend.KERNELS[operator.name].socs
+    return lambda operator: soc not in ascend.KERNELS[(ROUTE if operator is MOE_FFN else operator).name].socs
 
 
 def _simulated(route: Route) -> Iterator[Route]:

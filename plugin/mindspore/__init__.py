@@ -1,5 +1,6 @@
 """The operators for MindSpore, with the arguments of `moefuse.torch`. They work in PyNative mode and in graphs."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,10 @@ from mindspore.common.dtype import Type
 
 from moefuse.arguments import dst_code, splits
 from moefuse.converters.mindspore.trampoline import load_library
+from moefuse.layer import expert_layer
 
-from .lowering import TYPES, Integers, call, on_ascend
+from . import plain
+from .lowering import TYPES, Integers, call, on_ascend, runs_fused
 from .splitting import split_groups
 
 __all__ = [
@@ -20,6 +23,7 @@ __all__ = [
     "grouped_matmul",
     "grouped_matmul_swiglu_quant",
     "grouped_matmul_with_routing",
+    "moe_ffn",
     "npu_quant_gmm",
     "npu_quant_gmm_v2",
     "pack_quant_scale",
@@ -30,6 +34,7 @@ __all__ = [
 ]
 
 _DST_CODES = {ms.float8_e5m2: 291, ms.float8_e4m3fn: 292, ms.hifloat8: 290}
+_OPERATORS = sys.modules[__name__]
 _splits = ops.constexpr(splits)
 
 if not on_ascend():
@@ -150,6 +155,27 @@ def grouped_matmul_with_routing(
     """Grouped matmul that gathers each token's row for its experts ("up"), or sums their rows per token ("down")."""
     options = (top_k, mode, transpose_b, out_dtype, weight_format, routing, strict)
     return call("grouped_matmul_with_routing", x, weight, ecounts, indices, scale, scale2, *options)
+
+
+def moe_ffn(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    topk_ids: Tensor | Sequence[Sequence[int]],
+    topk_weights: Tensor,
+    *,
+    gate_up_scale: Tensor | None = None,
+    down_scale: Tensor | None = None,
+    clamp_limit: float = -1.0,
+) -> Tensor:
+    """A whole expert layer: x [T, H] through each chosen expert's gate_up [E, H, 2I], SwiGLU and down [E, I, H].
+
+    Returns each token's weighted sum, [T, H]. int8 weights with their scales select W8A8. The id E skips a choice.
+    """
+    inputs = (x, gate_up, down, topk_ids, topk_weights, gate_up_scale, down_scale)
+    if runs_fused(*inputs, clamp_limit):
+        return call("moe_ffn", *inputs, clamp_limit)
+    return expert_layer(_OPERATORS, plain, inputs, clamp_limit)
 
 
 def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -26,6 +26,7 @@ from moefuse.converters.mindspore.gradients import make_bprop
 from moefuse.converters.mindspore.signature import encode
 from moefuse.graph_ops import (
     BY_NAME,
+    MOE_FFN,
     Call,
     Operator,
 )
@@ -145,12 +146,19 @@ def _lower_now(name: str, *args: Any) -> tuple[Any, ...]:
     return _run_now, (len(args) + 1, len(args) + 2), (BY_NAME[name], args)
 
 
-def _lower_in_graph(name: str, *given: Any) -> tuple[Any, ...]:
-    operator, count = BY_NAME[name], len(BY_NAME[name].inputs)
-    _require_default_backend(operator)
+def _taken(operator: Operator, given: Sequence[Any]) -> tuple[list[Any], tuple[Any, ...], dict[str, np.ndarray]]:
+    """The inputs, the attributes and the known values of a call that may be in a graph."""
+    count = len(operator.inputs)
     args, known = _with_tensors(operator, [_EMPTY if isinstance(arg, Traced) else arg for arg in given])
     inputs = [arg if isinstance(arg, Traced) else args[at] for at, arg in enumerate(given[:count])]
-    node = _node(operator, _layouts(inputs), tuple(args[count:]), on_ascend())
+    return inputs, tuple(args[count:]), known
+
+
+def _lower_in_graph(name: str, *given: Any) -> tuple[Any, ...]:
+    operator = BY_NAME[name]
+    _require_default_backend(operator)
+    inputs, attrs, known = _taken(operator, given)
+    node = _node(operator, _layouts(inputs), attrs, on_ascend())
     check_values(node.call, known)
     picks, constants = [], list[Any]()
     for operand in _operands(node, inputs):
@@ -161,6 +169,21 @@ def _lower_in_graph(name: str, *given: Any) -> tuple[Any, ...]:
 
 # Gives a function, where to pick its arguments from the call's and the constants, and those constants.
 _lower = Folded("MoefuseLower", _lower_now, _lower_in_graph)
+
+
+def _check_layer(*given: Any) -> bool:
+    inputs, attrs, known = _taken(MOE_FFN, given)
+    check_values(bind(MOE_FFN, _layouts(inputs), attrs), known)
+    return False
+
+
+def _layer_is_direct(*given: Any) -> bool:
+    direct = not on_ascend() and not _pynative_executor.requires_grad() and cpu_backend.get() == "cpu"
+    return direct or _check_layer(*given)
+
+
+# Whether moe_ffn runs as one tuned kernel. If not, its arguments have been checked.
+runs_fused = Folded("MoefuseRunsFused", _layer_is_direct, _check_layer)
 
 
 def call(*name_and_args: Any) -> Any:

@@ -9,6 +9,7 @@ from torch import Tensor
 from moefuse import graph_ops
 from moefuse.arguments import dst_code, splits
 
+from . import layer  # noqa: F401  (defines torch.ops.moefuse.moe_ffn)
 from .arguments import DST_CODES, TYPES, Integers
 from .dispatch import caller
 from .splitting import split_groups
@@ -20,6 +21,7 @@ __all__ = [
     "grouped_matmul",
     "grouped_matmul_swiglu_quant",
     "grouped_matmul_with_routing",
+    "moe_ffn",
     "npu_quant_gmm",
     "npu_quant_gmm_v2",
     "pack_quant_scale",
@@ -29,7 +31,7 @@ __all__ = [
     "to_fractal_nz",
 ]
 
-_CALL = {operator.name: caller(operator) for operator in graph_ops.OPERATORS}
+_CALL = {operator.name: caller(operator) for operator in graph_ops.BY_NAME.values()}
 
 
 def _dst_code(operator: str, dst_type: int | torch.dtype, quant_mode: int) -> int:
@@ -147,6 +149,24 @@ def grouped_matmul_with_routing(
     """Grouped matmul that gathers each token's row for its experts ("up"), or sums their rows per token ("down")."""
     options = (top_k, mode, transpose_b, out_dtype, weight_format, routing, strict)
     return _CALL["grouped_matmul_with_routing"](x, weight, ecounts, indices, scale, scale2, *options)
+
+
+def moe_ffn(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    topk_ids: Tensor | Sequence[Sequence[int]],
+    topk_weights: Tensor,
+    *,
+    gate_up_scale: Tensor | None = None,
+    down_scale: Tensor | None = None,
+    clamp_limit: float = -1.0,
+) -> Tensor:
+    """A whole expert layer: x [T, H] through each chosen expert's gate_up [E, H, 2I], SwiGLU and down [E, I, H].
+
+    Returns each token's weighted sum, [T, H]. int8 weights with their scales select W8A8. The id E skips a choice.
+    """
+    return _CALL["moe_ffn"](x, gate_up, down, topk_ids, topk_weights, gate_up_scale, down_scale, clamp_limit)
 
 
 def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,8 +7,8 @@ import torch
 from torch import _C, Tensor
 
 from moefuse.arguments import check_types
-from moefuse.backends import cpu_backend
-from moefuse.graph_ops import Operator
+from moefuse.backends import BACKENDS, cpu_backend
+from moefuse.graph_ops import MOE_FFN, Operator
 from moefuse.kernels.portable.bridge import op_name
 
 from .arguments import TYPES, with_tensors
@@ -43,7 +43,8 @@ def _nothing_intercepts(tensors: Sequence[Tensor | None]) -> bool:
 
 def caller(operator: Operator) -> Callable[..., Any]:
     op = getattr(torch.ops.moefuse, op_name(operator)).default
-    count, differentiable = len(operator.inputs), operator in FORMULAS
+    count, differentiable = len(operator.inputs), operator in FORMULAS or operator is MOE_FFN
+    direct = {"cpu"} if operator is MOE_FFN else {*BACKENDS} - {"portable"}
     checked: set[tuple[type, ...]] = set()
 
     def call(*args: Any) -> Any:
@@ -60,7 +61,7 @@ def caller(operator: Operator) -> Callable[..., Any]:
         # The dispatcher takes as long as a whole small call.
         if (
             _nothing_intercepts(tensors)
-            and cpu_backend.get() != "portable"
+            and cpu_backend.get() in direct
             and not (differentiable and tracks_gradients(tensors))
         ):
             return run_on_cpu(operator, tensors, args[count:])

@@ -20,7 +20,7 @@ LIBRARY = torch.library.Library("moefuse", "DEF")
 _SCHEMA_TYPES = {int: "int", float: "float", bool: "bool", str: "str", DType: "ScalarType?"}
 
 
-def _schema(operator: Operator) -> str:
+def schema(operator: Operator) -> str:
     # A schema allows defaults only at the end of its parameters.
     last_required = max(index for index, tensor in enumerate(operator.inputs) if not tensor.optional)
     tensors = [
@@ -44,7 +44,7 @@ def _check_devices(operator: Operator, tensors: Sequence[Tensor | None]) -> torc
     return device
 
 
-def _checked(operator: Operator, args: tuple[Any, ...]) -> tuple[Call, Sequence[Tensor | None], torch.device]:
+def checked(operator: Operator, args: tuple[Any, ...]) -> tuple[Call, Sequence[Tensor | None], torch.device]:
     tensors, attrs = split_arguments(operator, args)
     call = bind(operator, [spec_of(tensor) for tensor in tensors], attrs)
     return call, tensors, _check_devices(operator, tensors)
@@ -55,16 +55,16 @@ def _result(outputs: list[Tensor]) -> Result:
 
 
 def _fake(operator: Operator, *args: Any) -> Result:
-    call, _, device = _checked(operator, args)
+    call, _, device = checked(operator, args)
     return _result(empty_outputs(call, device))
 
 
 def _portable(operator: Operator, *args: Any) -> Result:
-    return _result(portable.run(*_checked(operator, args)))
+    return _result(portable.run(*checked(operator, args)))
 
 
 def _on_npu(operator: Operator, *args: Any) -> Result:
-    return _result(run_on_npu(*_checked(operator, args)))
+    return _result(run_on_npu(*checked(operator, args)))
 
 
 def _on_cpu(operator: Operator, *args: Any) -> Result:
@@ -75,7 +75,7 @@ def _on_cpu(operator: Operator, *args: Any) -> Result:
 
 for _operator in OPERATORS:
     _name = op_name(_operator)
-    LIBRARY.define(_name + _schema(_operator), tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+    LIBRARY.define(_name + schema(_operator), tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     LIBRARY.impl(_name, partial(_on_cpu, _operator), "CPU")
     LIBRARY.impl(_name, partial(_on_npu, _operator), "PrivateUse1")
     LIBRARY.impl(_name, partial(_portable, _operator), "CompositeExplicitAutograd")

@@ -35,20 +35,25 @@ def _finish(library: Library, epilogue: Epilogue) -> None:
             total = span.load(row, I32) - correction.cast("trunc", I32)
             return total + span.load(bias, I32) if epilogue.bias else total
 
+        def real(span: Span, row: Value) -> Value:
+            if epilogue.scale is not None:
+                return exact(span, row).cast("sitofp", F32)
+            # Adding zero turns -0 into 0: the two weight layouts pad K differently, and could differ in that sign.
+            total = span.load(row, F32) + 0.0
+            return total + load_floats(span, bias, epilogue.bias) if epilogue.bias else total
+
+        def scaled(span: Span, values: Value, scales: Value) -> Value:
+            return values * load_floats(span, scales, epilogue.scale) if epilogue.scale else values
+
         def result(span: Span) -> Value:
-            if epilogue.scale is None:
-                # Adding zero turns -0 into 0: the two weight layouts pad K differently, and could differ in that sign.
-                total = span.load(sums, F32) + 0.0
-                return total + load_floats(span, bias, epilogue.bias) if epilogue.bias else total
-            if epilogue.kind == SWIGLU:
-                gate, up = (
-                    exact(span, row).cast("sitofp", F32) * token_scale * span.load(scales, F32)
-                    for row, scales in ((sums, scale), (sums + up_sums, scale + up_columns * WORD))
-                )
-                limit = float_from_bits(clamp_bits)
-                return swiglu(gate, up, limit, silu_divisor(gate, limit))
-            dequantised = exact(span, sums).cast("sitofp", F32) * load_floats(span, scale, epilogue.scale)
-            return activate(dequantised * token_scale, epilogue.act_type)
+            if epilogue.kind != SWIGLU:
+                return activate(scaled(span, real(span, sums), scale) * token_scale, epilogue.act_type)
+            gate, up = (
+                scaled(span, real(span, row) * token_scale, scales)
+                for row, scales in ((sums, scale), (sums + up_sums, scale + up_columns * WORD))
+            )
+            limit = float_from_bits(clamp_bits)
+            return swiglu(gate, up, limit, silu_divisor(gate, limit))
 
         def write(span: Span) -> None:
             if epilogue.scale is INT64:

@@ -107,7 +107,7 @@ def _swiglu_task(
     )
     if fetch_add(done, columns) + columns == plan.columns:
         for index in range(rows):
-            out, scale = job.out + (row + index) * plan.columns, job.out_scale + (row + index) * WORD
+            out, scale = job.out + (row + index) * plan.columns * plan.out_size, job.out_scale + (row + index) * WORD
             invoke(plan.complete, (activations + index * stride, plan.columns, out, scale))
         fetch_add(done, -plan.columns)
         fetch_add(turn, 1)
