@@ -117,9 +117,11 @@ def random_cases(count: int, seed: int) -> Iterator[Case]:
     while count:
         operator = chance.choice(["grouped_matmul", "quant_gmm", "swiglu_quant", "up", "down", "swiglu"])
         dtypes = {"grouped_matmul": _FLOATS, "up": (*_FLOATS, torch.int8), "down": (*_FLOATS, torch.int8)}
-        sizes = size(1, 1024), size(1, 8), size(8, 256), *(size(256, 8192, chance.choice([2, 128])) for _ in "KN")
+        depth, columns = (size(256, 8192, chance.choice([2, 128])) for _ in "KN")
         dtype, layout = chance.choice(dtypes.get(operator, [torch.int8])), chance.choice(["KN", "NK"])
-        case = Matmul(operator, dtype, layout, *sizes, skew=chance.choice([0, 1]))
+        case = Matmul(
+            operator, dtype, layout, size(1, 1024), size(1, 8), size(8, 256), depth, columns, chance.choice([0, 1])
+        )
         if operator == "swiglu":
             yield Swiglu(
                 chance.choice(list(SWIGLU_OPTIONS)), size(1, 8192), size(256, 8192, 256), chance.choice(_FLOATS)
@@ -134,8 +136,8 @@ def random_cases(count: int, seed: int) -> Iterator[Case]:
 def file_cases(path: Path) -> Iterator[Matmul]:
     """Their shapes and groups, without their biases."""
     for case in read_cases(path):
-        (rows, depth), (experts, *matrix), transposed = *case["shapes"][:2], case["attrs"].get("transpose_weight")
+        (rows, depth), (experts, *matrix) = case["shapes"][:2]
         operator, dtype = case["op"].removeprefix("grouped_matmul_"), getattr(torch, case["dtypes"][0])
         counts = tuple(np.diff(case["attrs"]["group_list"], prepend=0).tolist())
-        layout, columns = ("NK", matrix[0]) if transposed else ("KN", matrix[1])
+        layout, columns = ("NK", matrix[0]) if case["attrs"].get("transpose_weight") else ("KN", matrix[1])
         yield Matmul(operator, dtype, layout, rows, 1, experts, depth, columns, counts=counts)

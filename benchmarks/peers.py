@@ -133,7 +133,7 @@ def prepacked_gemm(x: Tensor, weight: Tensor, ends: list[int]) -> Callable[[], l
     ]
     packed = [(rows, torch.ops.onednn.qlinear_prepack(matrix.T.contiguous(), rows.shape)) for rows, matrix in parts]
     scales, zeros = torch.ones(weight.shape[2]), torch.zeros(weight.shape[2], dtype=torch.int64)
-    linear, rest = torch.ops.onednn.qlinear_pointwise, (None, 1.0, 0, torch.float32, "none", [], "")
+    linear, rest = torch.ops.onednn.qlinear_pointwise, (None, 1.0, 0, torch.float32, "none", (), "")
     return lambda: [linear(rows, 1.0, 0, matrix, scales, zeros, *rest) for rows, matrix in packed]
 
 

@@ -32,6 +32,7 @@ def _moe_ffn(call: Call) -> tuple[TensorSpec, ...]:
     return (TensorSpec((tokens, hidden), args.x.dtype),)
 
 
+_CHOICES = {"topk_ids": INDICES, "topk_weights": FLOATS}
 MOE_FFN = Operator(
     "moe_ffn",
     "",
@@ -47,8 +48,14 @@ MOE_FFN = Operator(
     attrs=(Attr("clamp_limit", float, -1.0),),
     outputs=("y",),
     dtype_table=tuple(
-        {"x": [x], "gate_up": [weights], "down": [weights], "gate_up_scale": [scales], "down_scale": [scales]}
-        | {"topk_ids": INDICES, "topk_weights": FLOATS}
+        {
+            "x": (x,),
+            "gate_up": (weights,),
+            "down": (weights,),
+            "gate_up_scale": (scales,),
+            "down_scale": (scales,),
+            **_CHOICES,
+        }
         for x in FLOATS
         for weights, scales in ((x, None), (INT8, FLOAT32))
     ),

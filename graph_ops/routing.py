@@ -162,10 +162,14 @@ def _expert_order(ids: np.ndarray) -> np.ndarray:
     return ids.astype(np.uint16).argsort(kind="stable")  # NumPy sorts 16-bit keys in linear time
 
 
-def sort_by_expert(call: Call, ids: np.ndarray, experts: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """route's outputs for flattened ids."""
+def check_ids(call: Call, ids: np.ndarray, experts: int) -> None:
     if (stray := _stray(ids, experts + 1)) is not None:
         call.refuse("topk_ids", f"holds {stray}", f"0 to {experts - 1}, or {experts} for a choice to skip")
+
+
+def sort_by_expert(call: Call, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """route's outputs for flattened ids."""
+    check_ids(call, ids, experts := call.args.num_experts)
     order = _expert_order(ids)
     return np.bincount(ids, minlength=experts)[:experts].cumsum(), order // call.args.topk_ids.shape[1], order
 

@@ -7,7 +7,7 @@ import numpy as np
 from .definition import UNKNOWN, Call
 from .layer import MOE_FFN
 from .matmul import group_ends
-from .routing import routed_slots, sort_by_expert
+from .routing import check_ids, routed_slots
 from .swiglu import group_index_ends
 
 
@@ -23,4 +23,4 @@ def check_values(call: Call, known: Mapping[str, np.ndarray]) -> None:
         routed_slots(call, known["ecounts"].tolist(), known["indices"])
     if "topk_ids" in known:
         experts = call.args.down.shape[0] if call.operator is MOE_FFN else call.args.num_experts
-        sort_by_expert(call, known["topk_ids"].ravel(), experts)
+        check_ids(call, known["topk_ids"].ravel(), experts)

@@ -28,8 +28,9 @@ class MoELayer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gates, ids = self.choose(x)
-        scales = {"gate_up_scale": self.gate_up_scale, "down_scale": self.down_scale}
-        return moe.moe_ffn(x, self.gate_up, self.down, ids, gates, **scales)
+        return moe.moe_ffn(
+            x, self.gate_up, self.down, ids, gates, gate_up_scale=self.gate_up_scale, down_scale=self.down_scale
+        )
 
 
 def _plain_torch(layer: MoELayer, gate_up: Tensor, down: Tensor, x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """An FX-to-GE converter for every definition. Import it after TorchAir has been loaded."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -66,6 +67,8 @@ def _register(operator: Operator) -> None:
 
 
 def register_converters() -> None:
+    # TorchAir tries to derive shape inference by calling an operator on uninitialised tensors. The package has its own.
+    warnings.filterwarnings("ignore", "infer and generate sym shape failed.* op: moefuse")
     for operator in OPERATORS:
         _register(operator)
 

@@ -70,5 +70,5 @@ def task_columns(rows: int, sum_rows: int, columns: int, cost_left: int, threads
 
 
 def direct_x_stride(depth: int, dot_depth: int) -> int:
-    """Of a whole widened row, with room for the zeros that the direct tiles read past its end."""
-    return padded_stride((ceil_div(depth, dot_depth) + 128) * WORD)
+    """Of a whole widened row, with room for the zeros that pad it to a line of weights."""
+    return padded_stride((ceil_div(depth, dot_depth) + LINE) * WORD)

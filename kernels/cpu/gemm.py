@@ -68,6 +68,7 @@ class Gemm:
         }
         self._tiles = array("q", (routines.get(f"tile{rows}", 0) for rows in range(TILE_ROWS + 1)))
         self._directs = array("q", (routines.get(f"direct{rows}", 0) for rows in range(DIRECT_ROWS + 1)))
+        self._streams = array("q", map(geometry.streams, range(DIRECT_ROWS + 1)))
 
         few_rows = 0 if layout.chunked or kind == SPLIT_K else blocking.few_rows(dtype is INT8, layout.k_contiguous)
         block_rows = min(blocking.BLOCK_ROWS, shape.slots)
@@ -75,10 +76,10 @@ class Gemm:
         strip = geometry.strip(layout.k_contiguous)
         scatter_columns = _scatter_columns(shape, threads, min(ceil_div(shape.slots, shape.groups), block_rows))
         widest = scatter_columns if kind == SCATTER else min(round_up(shape.columns, COLUMN_UNIT), blocking.MAX_COLUMNS)
-        sums_stride = padded_stride(widest * WORD)
-        sums_size = halves * block_rows * sums_stride
+        sums_stride = padded_stride(halves * widest * WORD)
+        sums_size = block_rows * sums_stride
         if kind != SCATTER:
-            sums_size = min(sums_size, blocking.SUMS_BYTES + halves * block_rows * LINE)
+            sums_size = min(sums_size, blocking.SUMS_BYTES + block_rows * LINE)
         ring_slot_size = round_up(block_rows * shape.columns * WORD, LINE) if kind == SWIGLU else 0
         ring_slots = max(min(_RING_BYTES // max(ring_slot_size, 1), 2 * threads, MAX_RING_SLOTS), min(threads, 2))
         direct_rows = min(few_rows, block_rows)
@@ -92,7 +93,7 @@ class Gemm:
             "chains_at": 0 if layout.k_contiguous else geometry.chains * direct_rows * sums_stride,
             "panels_at": strip * block_words * WORD,
             "staging_at": strip * block_words * WORD,
-            "zeros_at": widest * dtype.size,
+            "zeros_at": halves * widest * dtype.size,
             "totals_at": shape.out_rows * sums_stride if kind == SCATTER else 0,
         }
         *starts, worker_size = accumulate((round_up(size, LINE) for size in regions.values()), initial=HEAD_SIZE)
@@ -115,6 +116,8 @@ class Gemm:
             strip=strip,
             chains=geometry.chains,
             prefetches=geometry.prefetches,
+            slab=geometry.slab,
+            streams=address_of(self._streams),
             few_rows=few_rows,
             block_words=block_words,
             scatter_columns=scatter_columns,
@@ -134,9 +137,11 @@ class Gemm:
         self._is_empty = 0 in (shape.out_rows, shape.columns)
         self._scratch_size = ring_slots * ring_slot_size + threads * worker_size
 
+    def run(self, *addresses: int) -> None:
+        """The addresses are GemmJob's, from `ends` on. Those left out at the end are absent."""
+        if not self._is_empty:
+            self._driver((address_of(self._plan), *addresses), self._threads, self._scratch_size)
+
     def __call__(self, ends: Sequence[int], *addresses: int) -> None:
-        """The addresses are GemmJob's, in its order. Those left out at the end are absent."""
-        if self._is_empty:
-            return
         packed_ends = array("q", ends)
-        self._driver((address_of(self._plan), address_of(packed_ends), *addresses), self._threads, self._scratch_size)
+        self.run(address_of(packed_ends), *addresses)

@@ -12,8 +12,8 @@ HEADER_FIELDS = ("next_worker", "next_task", "threads", "scratch")
 # Two counters for each slot of the SwiGLU ring follow the job.
 RING_AT, MAX_RING_SLOTS = 256, 48
 JOB_SIZE = RING_AT + 16 * MAX_RING_SLOTS
-# A worker's scratch starts with the prefetch cursor, the direct tile's row addresses, and a correction per row.
-ADDRESSES_AT, CORRECTIONS_AT = LINE, 3 * LINE
+# A worker's scratch starts with the prefetch cursor and a correction per row.
+CORRECTIONS_AT = LINE
 HEAD_SIZE = CORRECTIONS_AT + 8 * BLOCK_ROWS
 
 # How a GEMM's tasks relate to its output.
@@ -32,6 +32,7 @@ class Epilogue(NamedTuple):
     scale: DType | None = None
     row_scale: bool = False
     act_type: int = 0
+    keeps_factor: bool = False  # SWIGLU multiplies what stands in a row's output scale, in place of replacing it
 
 
 class GemmPlan(NamedTuple):
@@ -61,6 +62,8 @@ class GemmPlan(NamedTuple):
     strip: int
     chains: int
     prefetches: int
+    slab: int
+    streams: int  # a table, by row count
 
     # Blocking
     few_rows: int
@@ -152,6 +155,27 @@ class Int8Arguments(NamedTuple):
     expert_stride: int = 0
 
 
+class SortArguments(NamedTuple):
+    tokens: int
+    top_k: int
+    experts: int
+    ids: int
+    totals: int
+    token_of: int
+    picked: int  # for each slot, its choice's weight as float32, or without weights that choice's place
+    scratch: int
+    weights: int = 0
+
+
+class RetileArguments(NamedTuple):
+    """An item is a band of 16 rows of one expert."""
+
+    plain: int
+    tiled: int
+    rows: int
+    columns: int
+
+
 SWIGLU_SEGMENT = 2048  # values; their float32 activations stay in the first-level cache
 DEQUANTIZE_BLOCK = 128
-INT8_COLUMN_RUN = 256
+INT8_COLUMN_RUN = 2048  # shorter runs of a row read memory slowly

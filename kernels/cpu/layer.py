@@ -1,53 +1,47 @@
 """moe_ffn: two grouped GEMMs. One gathers its rows and one scatters them, so only SwiGLU's result is kept."""
 
-import numpy as np
+from itertools import accumulate
 
-from moefuse.graph_ops.dtypes import BFLOAT16, FLOAT32, INT8
-from moefuse.graph_ops.routing import sort_by_expert
+from moefuse.graph_ops.dtypes import FLOAT32, INT8, INT64
 from moefuse.graph_ops.swiglu import clamp_bound
 
+from .blocking import round_up
 from .gemm import Gemm, GemmShape
 from .jobs import SCATTER, SWIGLU, Epilogue
-from .launch import Kernel, Setting, array_at
+from .launch import Kernel, Setting
 from .matmul import weight_layout
-from .operands import row_quantiser
+from .operands import Sorter, row_quantiser
+from .threads import borrow, give_back
+from .tiles import LINE
 
 
 def moe_ffn(setting: Setting) -> Kernel:
-    call, args = setting.call, setting.call.args
+    args = setting.call.args
     (tokens, hidden), (experts, width, _), slots = args.x.shape, args.down.shape, args.topk_ids.elements
-    dtype = args.down.dtype
-    scale = FLOAT32 if dtype is INT8 else None
+    dtype, quantised = args.down.dtype, args.down.dtype is INT8
+    scale = FLOAT32 if quantised else None
 
     def gemm(weight: str, shape: GemmShape, epilogue: Epilogue) -> Gemm:
         layout = weight_layout(setting, weight)
         return Gemm(setting.target, setting.threads, dtype, shape, layout, epilogue, clamp_bound(args))
 
-    gate = Epilogue(SWIGLU, dtype, scale=scale, row_scale=dtype is INT8)
-    up = gemm("gate_up", GemmShape(experts, slots, hidden, width, slots), gate)
+    # A slot's factor starts as its gate, and with int8 is then multiplied by its activations' scale.
+    activate = Epilogue(SWIGLU, dtype, scale=scale, row_scale=quantised, keeps_factor=quantised)
+    up = gemm("gate_up", GemmShape(experts, slots, hidden, width, slots), activate)
     combine = Epilogue(SCATTER, args.x.dtype, scale=scale, row_scale=True)
     down = gemm("down", GemmShape(experts, slots, width, hidden, tokens), combine)
-    quantise = row_quantiser(setting, args.x) if dtype is INT8 else None
-    as_bits = args.topk_weights.dtype is BFLOAT16
+    sort, quantise = Sorter(setting, experts, INT64), row_quantiser(setting, args.x) if quantised else None
+    sizes = (8 * experts, 8 * slots, 4 * slots, slots * width * dtype.size, 4 * tokens, quantised * tokens * hidden)
+    *offsets, size = accumulate((round_up(each, LINE) for each in (*sizes, sort.scratch_size)), initial=0)
 
-    def run(
-        x: int, gate_up: int, down_weight: int, ids: int, weights: int, up_scale: int, down_scale: int, y: int
-    ) -> None:
-        totals, token_of, order = sort_by_expert(call, array_at(ids, args.topk_ids).ravel(), experts)
-        ends, token_at = totals.tolist(), token_of.ctypes.data
-        gates = array_at(weights, args.topk_weights, as_bits).take(order)
-        gates = (gates.astype(np.uint32) << 16).view(np.float32) if as_bits else gates.astype(np.float32, copy=False)
-        activations = np.empty(slots * width * dtype.size, np.uint8)
-        activations_at = activations.ctypes.data
+    def run(x: int, gate_up: int, w_down: int, ids: int, weights: int, up_scale: int, down_scale: int, y: int) -> None:
+        memory = borrow(size)
+        ends, token_of, factors, activations, x_scale, codes, scratch = [memory.address + each for each in offsets]
+        sort(ids, ends, token_of, factors, scratch, weights)
         if quantise:
-            scales, codes = np.zeros(slots + tokens, np.float32), np.empty(tokens * hidden, np.int8)
-            scales_at, codes_at = scales.ctypes.data, codes.ctypes.data
-            quantise(x, codes_at, scales_at + 4 * slots)
-            up(ends, codes_at, gate_up, activations_at, 0, up_scale, scales_at + 4 * slots, scales_at, token_at)
-            with np.errstate(all="ignore"):
-                gates *= scales[:slots]
-        else:
-            up(ends, x, gate_up, activations_at, 0, 0, 0, 0, token_at)
-        down(ends, activations_at, down_weight, y, 0, down_scale, gates.ctypes.data, 0, 0, token_at)
+            quantise(x, codes, x_scale)
+        up.run(ends, codes if quantise else x, gate_up, activations, 0, up_scale, x_scale, factors, token_of)
+        down.run(ends, activations, w_down, y, 0, down_scale, factors, 0, 0, token_of)
+        give_back(memory, setting.threads)
 
     return run

@@ -1,16 +1,19 @@
 """The operators that prepare the matmuls' operands."""
 
+import ctypes
 from math import prod
 
 import numpy as np
 
 from moefuse.graph_ops import TensorSpec, int8
-from moefuse.graph_ops.layouts import NZ_COLUMNS, nz_shape
-from moefuse.graph_ops.routing import sort_by_expert
+from moefuse.graph_ops.dtypes import INT32, DType
+from moefuse.graph_ops.layouts import NZ_ROWS
+from moefuse.graph_ops.routing import check_ids
 
 from .blocking import ceil_div
-from .jobs import INT8_COLUMN_RUN, Int8Arguments
+from .jobs import INT8_COLUMN_RUN, Int8Arguments, RetileArguments
 from .launch import Kernel, Setting, array_at, transpose_into
+from .threads import borrow, give_back
 
 
 def row_quantiser(setting: Setting, x: TensorSpec) -> Kernel:
@@ -45,13 +48,29 @@ def quantize_weight(setting: Setting) -> Kernel:
     return run
 
 
-def route(setting: Setting) -> Kernel:
-    call = setting.call
+class Sorter:
+    """Sorts the call's topk_ids by expert, and picks from its topk_weights if it has those."""
 
-    def run(topk_ids: int, *outputs: int) -> None:
-        results = sort_by_expert(call, array_at(topk_ids, call.args.topk_ids).ravel(), call.args.num_experts)
-        for address, spec, result in zip(outputs, call.outputs, results, strict=True):
-            array_at(address, spec)[:] = result
+    def __init__(self, setting: Setting, experts: int, out: DType) -> None:
+        self._call, ids, weights = setting.call, setting.call.args.topk_ids, vars(setting.call.args).get("topk_weights")
+        self._sort = setting.item_loop(1, "codegen.routing:sort", ids.dtype, out, weights and weights.dtype)
+        self._sizes, self.scratch_size = (*ids.shape, experts), 8 * (experts + 1) + 4 * ids.elements
+
+    def __call__(self, ids: int, totals: int, *addresses: int) -> None:
+        """The addresses are SortArguments'."""
+        self._sort(1, (*self._sizes, ids, totals, *addresses))
+        if ctypes.c_int32.from_address(totals).value == -1:
+            check_ids(self._call, array_at(ids, self._call.args.topk_ids).ravel(), self._sizes[-1])
+            self._call.refuse("topk_ids", "changed during the call", "values that stay as they are")
+
+
+def route(setting: Setting) -> Kernel:
+    sort = Sorter(setting, setting.call.args.num_experts, INT32)
+
+    def run(*addresses: int) -> None:
+        scratch = borrow(sort.scratch_size)
+        sort(*addresses, scratch.address)
+        give_back(scratch, setting.threads)
 
     return run
 
@@ -61,8 +80,9 @@ def pack_quant_scale(setting: Setting) -> Kernel:
 
     def run(scale: int, offset: int, packed: int) -> None:
         words = array_at(packed, out)
-        words[...] = array_at(scale, args.scale).view(np.uint32) & int8.MULTIPLIER_MASK
-        words |= 1 << int8.SIGNED_AT
+        np.bitwise_or(
+            array_at(scale, args.scale, as_bits=True) & int8.MULTIPLIER_MASK, 1 << int8.SIGNED_AT, words, dtype="i8"
+        )
         if args.offset is not None:
             offsets = np.rint(np.nan_to_num(array_at(offset, args.offset))).clip(int8.OFFSET_MIN, int8.OFFSET_MAX)
             words |= (offsets.astype(np.int64) & int8.OFFSET_MASK) << int8.OFFSET_AT
@@ -70,30 +90,16 @@ def pack_quant_scale(setting: Setting) -> Kernel:
     return run
 
 
-def _nz_parts(plain: np.ndarray, tiled: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Views of the same elements in both layouts: the whole chunks, and the last one if it is ragged."""
+def _retiler(setting: Setting, plain: TensorSpec, to_tiled: bool) -> Kernel:
     experts, rows, columns = plain.shape
-    whole, rest = divmod(columns, NZ_COLUMNS)
-    by_row = tiled.reshape(nz_shape(experts, rows, columns))[:, :, :rows].swapaxes(1, 2)
-    parts = [(plain[..., : whole * NZ_COLUMNS].reshape(experts, rows, whole, NZ_COLUMNS), by_row[:, :, :whole])]
-    return [*parts, (plain[..., -rest:], by_row[:, :, whole, :rest])] if rest else parts
+    move = setting.item_loop(NZ_ROWS * max(columns, 1), "codegen.layouts:retile", to_tiled)
+    return lambda plain, tiled: move(experts * ceil_div(rows, NZ_ROWS), RetileArguments(plain, tiled, rows, columns))
 
 
 def to_fractal_nz(setting: Setting) -> Kernel:
-    def run(weight: int, y: int) -> None:
-        plain, tiled = array_at(weight, setting.call.args.weight), array_at(y, setting.call.outputs[0])
-        if tiled.size != plain.size:
-            tiled.fill(0)
-        for source, destination in _nz_parts(plain, tiled):
-            destination[...] = source
-
-    return run
+    return _retiler(setting, setting.call.args.weight, to_tiled=True)
 
 
 def from_fractal_nz(setting: Setting) -> Kernel:
-    def run(weight: int, y: int) -> None:
-        plain, tiled = array_at(y, setting.call.outputs[0]), array_at(weight, setting.call.args.weight)
-        for destination, source in _nz_parts(plain, tiled):
-            destination[...] = source
-
-    return run
+    retile = _retiler(setting, setting.call.outputs[0], to_tiled=False)
+    return lambda weight, y: retile(y, weight)

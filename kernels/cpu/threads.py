@@ -61,6 +61,19 @@ class _Memory:
         self.bytes, self.address = aligned.data, aligned.ctypes.data
 
 
+def borrow(size: int) -> _Memory:
+    try:
+        memory = _idle.pop()
+    except IndexError:
+        return _Memory(size)
+    return memory if memory.size >= size else _Memory(size)
+
+
+def give_back(memory: _Memory, threads: int) -> None:
+    if memory.size <= _KEPT_BYTES_PER_THREAD * threads:
+        _idle.append(memory)
+
+
 @cache
 def _job_layout(fields: int) -> struct.Struct:
     """Zeros follow the fields."""
@@ -74,12 +87,7 @@ class Driver:
         self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)
 
     def __call__(self, job: Sequence[int], threads: int, scratch_size: int = 0) -> None:
-        try:
-            memory = _idle.pop()
-        except IndexError:
-            memory = None
-        if memory is None or memory.size < JOB_SIZE + scratch_size:
-            memory = _Memory(JOB_SIZE + scratch_size)
+        memory = borrow(JOB_SIZE + scratch_size)
         _job_layout(len(job)).pack_into(memory.bytes, 0, 0, 0, threads, memory.address + JOB_SIZE, *job)
         if threads == 1:
             self._run(memory.address)
@@ -87,5 +95,4 @@ class Driver:
             _openmp(self._address, memory.address, threads, 0)
         else:
             _run_on_pool(self._run, memory, threads)
-        if scratch_size <= _KEPT_BYTES_PER_THREAD * threads:
-            _idle.append(memory)
+        give_back(memory, threads)

@@ -11,7 +11,9 @@ WORD = 4  # bytes in one lane of a dot instruction's operand
 TILE_ROWS = 6  # of the register tile; with `vectors` columns its sums fill three quarters of the registers
 DIRECT_ROWS = 4  # of the tiles that read weights in place, which need registers for widening them
 UNROLL = 4  # words per trip of the register tile's loop
-SLAB = 4  # words along K in one pass of the [K, N] direct tile; more rows at once evict each other from the cache
+# Memory reads twice as fast as a few long streams, far apart, than as several that share pages or keep restarting.
+STREAMS = 4
+AHEAD = 1024  # bytes by which a stream is prefetched
 CHUNK = 32  # bytes of a FRACTAL_NZ row that lie together
 
 
@@ -52,6 +54,15 @@ class Geometry(NamedTuple):
         The [N, K] tile has one per lane. The [K, N] tile keeps the same ones, so that both layouts round alike.
         """
         return 1 if self.dtype is INT8 else self.lanes
+
+    @property
+    def slab(self) -> int:
+        """Words along K in one pass of the [K, N] direct tile. Each of a word's rows is a stream."""
+        return min(STREAMS, 2 * STREAMS // self.dot.depth)
+
+    def streams(self, rows: int) -> int:
+        """Of the [N, K] direct tile: each takes a register per row, and one for its weights."""
+        return min(STREAMS, (8 * self.vectors - 1) // (rows + 1))
 
     def strip(self, k_contiguous: bool) -> int:
         """Columns packed at a time: whole panels, and whole cache lines."""

@@ -31,7 +31,7 @@ def quantize_weight(call: Call, weight: Tensor) -> list[Tensor]:
 
 
 def route(call: Call, topk_ids: Tensor) -> list[Tensor]:
-    results = sort_by_expert(call, topk_ids.cpu().numpy().ravel(), call.args.num_experts)
+    results = sort_by_expert(call, topk_ids.cpu().numpy().ravel())
     return [torch.tensor(result, dtype=torch.int32, device=topk_ids.device) for result in results]
 
 

@@ -73,7 +73,8 @@ def routines(target: Target, epilogue: Epilogue) -> str:
         with library.routine("complete", PTR, I64, PTR, PTR) as routine:
             row, count, out, scale_out = routine.args
             if epilogue.out is INT8:
-                quantise_row(routine, row, FLOAT32, count, out, scale_out)
+                factor = scale_out.load(F32) if epilogue.keeps_factor else 1.0
+                scale_out.store(quantise_row(routine, row, FLOAT32, count, out) * factor)
             else:
                 routine.over(
                     count, 2 * target.lanes, lambda span: span.store(out, narrow(span.load(row, F32), epilogue.out))

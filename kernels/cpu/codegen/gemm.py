@@ -5,12 +5,16 @@ register tile. Groups with few rows would spend longer packing than multiplying,
 in place. Strides are in bytes.
 """
 
+from itertools import product
+
+from llvmlite import ir
+
 from moefuse.graph_ops.dtypes import DType
 
 from ..targets import Target
-from ..tiles import CHUNK, DIRECT_ROWS, LINE, SLAB, TILE_ROWS, UNROLL, WORD, Geometry
+from ..tiles import CHUNK, DIRECT_ROWS, LINE, STREAMS, TILE_ROWS, UNROLL, WORD, Geometry
 from .dots import accumulate, column_operands, operands, sum_lanes, sum_type, transpose
-from .emit import I32, I64, PTR, Library, Routine, Span, Value, Variable, concatenate
+from .emit import I32, I64, PTR, Library, Routine, Span, Value, Variable, concatenate, vector
 from .numerics import STORED
 
 
@@ -114,18 +118,21 @@ def _tile(library: Library, geometry: Geometry, rows: int) -> None:
 
 
 def _direct_along_k(library: Library, geometry: Geometry, rows: int) -> None:
-    """Whole dot products for [N, K] weights, a few columns at a time. It may write up to three columns too many."""
-    columns = 4 if rows <= geometry.vectors else 2
+    """Whole dot products for [N, K] weights. The `count` columns are cut into streams of `length`, and it takes the
+    next column of each at a time, from `first` to `last`.
+    """
+    streams = geometry.streams(rows)
     kind, element, size = sum_type(geometry), STORED[geometry.dtype], geometry.dtype.size
-    with library.routine(f"direct{rows}", PTR, I64, PTR, I64, I64, I64, PTR, I64) as routine:
-        x, x_stride, weights, row_stride, depth, count, out, out_stride = routine.args
-        with routine.loop(0, count, columns) as first:
-            sources = [weights + (first + column).at_most(count - 1) * row_stride for column in range(columns)]
-            sums = _zeros(routine, geometry, rows, columns)
+    with library.routine(f"direct{rows}", PTR, I64, PTR, I64, I64, PTR, I64, I64, I64, I64, I64, I64) as routine:
+        x, x_stride, weights, row_stride, depth, out, out_stride, count, length, first, last, ahead = routine.args
+        with routine.loop(first, last) as turn:
+            columns = [(turn + length * stream).at_most(count - 1) for stream in range(streams)]
+            sources = [weights + column * row_stride for column in columns]
+            sums = _zeros(routine, geometry, rows, streams)
 
             def step(span: Span) -> None:
                 for source in sources:
-                    (source + row_stride * columns + span.start * size).prefetch()
+                    (source + ahead + span.start * size).prefetch()
                 lines = [span.readable(source, element) for source in sources]
                 for k in range(0, geometry.line, geometry.piece):
                     pieces = [operands(geometry, (line + k * size).load(element, geometry.piece))[0] for line in lines]
@@ -135,16 +142,27 @@ def _direct_along_k(library: Library, geometry: Geometry, rows: int) -> None:
 
             routine.over(depth, geometry.line, step)
             for row in range(rows):
-                (out + out_stride * row + first * WORD).store(sum_lanes([total.get() for total in sums[row]]))
+                totals = sum_lanes([sums[row][stream % streams].get() for stream in range(STREAMS)])
+                for stream, column in enumerate(columns):
+                    (out + out_stride * row + column * WORD).store(totals.shuffle([stream]))
 
 
 def _direct_along_n(library: Library, geometry: Geometry, rows: int) -> None:
-    """Adds one slab of [K, N] weights, given as row addresses, to the sums. It writes whole lines of columns."""
+    """Adds one slab of [K, N] weights to the sums. It writes whole lines of columns.
+
+    The slab's rows start at `first_k`, with a step between words and one within them. Those past K read `zeros`.
+    """
     kind, element, size = sum_type(geometry), STORED[geometry.dtype], geometry.dtype.size
-    lanes, depth = geometry.lanes, geometry.dot.depth
-    with library.routine(f"direct{rows}", PTR, I64, PTR, I64, I64, PTR, I64) as routine:
-        x, x_stride, addresses, ahead, count, out, out_stride = routine.args
-        sources = [(addresses + 8 * index).load(PTR) for index in range(SLAB * depth)]
+    lanes, depth, slab = geometry.lanes, geometry.dot.depth, geometry.slab
+    with library.routine(f"direct{rows}", PTR, I64, PTR, I64, I64, PTR, I64, I64, PTR, I64, I64, I64, I64) as routine:
+        x, x_stride, weights, row_stride, total_depth, out, out_stride, count, zeros, *steps = routine.args
+        first_k, word_step, row_step, ahead = steps
+        ks = [first_k + word_step * word + row_step * within for word in range(slab) for within in range(depth)]
+        sources = [zeros.unless(k < total_depth, weights + k * row_stride) for k in ks]
+        part, words = ir.IntType(8 * WORD // depth), routine.stack(vector(kind, rows * slab))
+        for at, (row, k) in enumerate(product(range(rows), ks)):
+            value = (x + x_stride * row).at(k.at_most(total_depth - 1), part)
+            (words + at * WORD // depth).store(value.like(0).unless(k < total_depth, value))
         run = min(max(geometry.piece, 2 * lanes), geometry.line)
 
         def step(span: Span) -> None:
@@ -152,20 +170,16 @@ def _direct_along_n(library: Library, geometry: Geometry, rows: int) -> None:
                 (source + ahead + span.start * size).prefetch(2)
             lines = [span.readable(source, element) for source in sources]
             for first in range(0, geometry.line, run):
-                places = [
-                    [
-                        out + out_stride * row + (span.start + column) * WORD
-                        for column in range(first, first + run, lanes)
-                    ]
-                    for row in range(rows)
-                ]
+                columns = range(first, first + run, lanes)
+                places = [[out + out_stride * row + (span.start + n) * WORD for n in columns] for row in range(rows)]
                 sums = [[Variable(place.load(kind, lanes)) for place in row] for row in places]
-                for word in range(SLAB):
+                for word in range(slab):
                     stored = [(line + first * size).load(element, run) for line in lines[word * depth :][:depth]]
                     weights = column_operands(geometry, stored)
                     for row in range(rows):
-                        scalar = x + x_stride * row + word * geometry.chains * WORD
-                        _add_products(geometry, sums[row], weights, _broadcast(geometry, scalar))
+                        _add_products(
+                            geometry, sums[row], weights, _broadcast(geometry, words + (row * slab + word) * WORD)
+                        )
                 for row in range(rows):
                     for place, total in zip(places[row], sums[row], strict=True):
                         place.store(total.get())

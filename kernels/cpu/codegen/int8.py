@@ -21,22 +21,23 @@ def _to_int8(values: Value, scale: Value) -> Value:
     return round_to_int(scaled.unless(scaled.is_nan(), 0.0)).clamp(-128, 127).cast("trunc", I8)
 
 
-def quantise_row(routine: Routine, row: Value, dtype: DType, count: Value, out: Value, scale_out: Value) -> None:
+def quantise_row(routine: Routine, row: Value, dtype: DType, count: Value, out: Value) -> Value:
+    """Gives the scale."""
     lanes = 4 * routine.target.lanes
     largest = Variable(routine.constant(0, I32, lanes))
     routine.over(
         count, lanes, lambda span: largest.set(largest.get().at_least(magnitude(load_floats(span, row, dtype))))
     )
     scale = _scale(largest.get().reduce("smax"))
-    scale_out.store(scale)
     routine.over(count, lanes, lambda span: span.store(out, _to_int8(load_floats(span, row, dtype), scale)))
+    return scale
 
 
 def by_row(target: Target, dtype: DType) -> str:
     library = Library(target)
     with library.item_loop(Int8Arguments._fields, _POINTERS) as (routine, args, row):
         source = args.source + row * args.row_stride
-        quantise_row(routine, source, dtype, args.columns, args.y + row * args.columns, args.scale + row * 4)
+        (args.scale + row * 4).store(quantise_row(routine, source, dtype, args.columns, args.y + row * args.columns))
     return str(library)
 
 
@@ -50,7 +51,7 @@ def by_column(target: Target, dtype: DType) -> str:
         source = args.source + expert * args.expert_stride + first * dtype.size
         scales = args.scale + (expert * args.columns + first) * 4
         largest = routine.stack(vector(I32, INT8_COLUMN_RUN))
-        largest.store(routine.constant(0, I32, INT8_COLUMN_RUN))
+        routine.over(count, lanes, lambda span: span.store(largest, routine.constant(0, I32, lanes)))
 
         def measure(span: Span) -> None:
             values = load_floats(span, source + row * args.row_stride, dtype)

@@ -1,7 +1,7 @@
 """SwiGLU with FP8, FP4 and HiFloat8 quantisation, and the way back."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,10 +43,22 @@ class _Segment(NamedTuple):
     activations: Callable[[Value], Value]  # of the values from this index in the segment on
 
 
+def _may_raise_maximum(
+    args: Any, row: Value, gates: Value, ups: Value, weight: Value, count: Value, dtype: DType
+) -> Value:
+    """|gate * up| bounds an activation at a fraction of its cost, and rules out most segments of a large group."""
+    bound = Variable(row.routine.constant(0, I32, _STEP))
+    with row.routine.loop(0, count, _STEP) as start:
+        gate, up = (load_floats(Span(start, _STEP), half, dtype) for half in (gates, ups))
+        bound.set(bound.get().at_least(magnitude(gate * up * weight)))
+    known = (args.per_group + _group_of(row, args.ends, args.groups) * 4).load(I32)
+    return bound.get().reduce("smax") > known.at_most(EXPONENT_MASK - 1)  # after Inf, NaN may still come
+
+
 @contextmanager
-def _segments(library: Library, dtype: DType) -> Iterator[_Segment]:
+def _segments(library: Library, dtype: DType, only_maxima: bool = False) -> Iterator[_Segment]:
     pointers = ("x", "weight", "y", "y_scale", "y_origin", "ends", "per_group")
-    with library.item_loop(SwigluArguments._fields, pointers) as (routine, args, item):
+    with library.item_loop(SwigluArguments._fields, pointers) as (routine, args, item), ExitStack() as scope:
         row = item / args.segments
         column = (item - row * args.segments) * SWIGLU_SEGMENT
         count, limit = (args.width - column).at_most(SWIGLU_SEGMENT), float_from_bits(args.clamp_bits)
@@ -55,6 +67,8 @@ def _segments(library: Library, dtype: DType) -> Iterator[_Segment]:
             weight.set((args.weight + row * 4).load(F32))
         gates = args.x + (row * args.width * 2 + column) * dtype.size
         ups = gates + args.width * dtype.size
+        if only_maxima:
+            scope.enter_context(routine.when(_may_raise_maximum(args, row, gates, ups, weight.get(), count, dtype)))
         # The exponentials get a loop of their own: in one long chain of operations, the CPU could overlap few values.
         divisors = routine.stack(vector(F32, SWIGLU_SEGMENT))
         with routine.loop(0, count, _STEP) as start:
@@ -173,7 +187,7 @@ def block_quantise(target: Target, dtype: DType, out: DType, mode: int, round_sc
 
 def group_maxima(target: Target, dtype: DType) -> str:
     library = Library(target)
-    with _segments(library, dtype) as segment:
+    with _segments(library, dtype, only_maxima=True) as segment:
         routine, args = segment.routine, segment.args
         largest = Variable(routine.constant(0, I32, _STEP))
         with routine.loop(0, segment.length, _STEP) as start:

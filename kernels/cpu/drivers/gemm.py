@@ -47,10 +47,13 @@ def _run_block(
         start = load(job.ends + 8 * group - 8) if group else 0
         x, weight, depth = x + start * plan.size, weight + start * plan.row_stride, load(job.ends + 8 * group) - start
     halves = 2 if plan.kind == SWIGLU else 1
-    sums, sums_stride = scratch + plan.sums_at, padded_stride(round_up(columns, COLUMN_UNIT) * WORD)
-    for half in range(halves):
-        first, half_sums = column + half * plan.columns, sums + half * rows * sums_stride
-        multiply(plan, job, scratch, Block(x, row, rows, depth, weight, first, columns, half_sums, sums_stride))
+    padded = round_up(columns, COLUMN_UNIT)
+    sums, sums_stride = scratch + plan.sums_at, padded_stride(halves * padded * WORD)
+    # Where a task has all gate and up columns, they are one run of memory.
+    parts, width, up_at = (1, halves * columns, columns) if columns == plan.columns else (halves, columns, padded)
+    for part in range(parts):
+        first, part_sums = column + part * plan.columns, sums + part * padded * WORD
+        multiply(plan, job, scratch, Block(x, row, rows, depth, weight, first, width, part_sums, sums_stride))
     channel = group * plan.columns * halves + column
     bias, scale = job.bias + channel * plan.bias_size, job.scale + channel * plan.scale_size
     for index in range(rows):
@@ -58,7 +61,7 @@ def _run_block(
         correction = load(scratch + CORRECTIONS_AT + 8 * index)
         place = out + indexed(job.targets, row + index) * stride
         operands = (sums + index * sums_stride, columns, place, bias, scale, row_scale, correction)
-        invoke(plan.finish, (*operands, rows * sums_stride, plan.columns, plan.clamp_bits))
+        invoke(plan.finish, (*operands, up_at * WORD, plan.columns, plan.clamp_bits))
 
 
 @compiled

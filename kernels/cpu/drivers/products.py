@@ -7,15 +7,13 @@ from numba.extending import register_jitable
 
 from .. import blocking
 from ..blocking import X_BYTES, ceil_div, direct_x_stride, even_part, padded_stride, round_up
-from ..jobs import ADDRESSES_AT, CORRECTIONS_AT, HEADER_FIELDS, GemmJob, GemmPlan
-from ..tiles import CHUNK, DIRECT_ROWS, LINE, SLAB, TILE_ROWS, UNROLL, WORD
+from ..jobs import CORRECTIONS_AT, HEADER_FIELDS, GemmJob, GemmPlan
+from ..tiles import AHEAD, CHUNK, DIRECT_ROWS, LINE, TILE_ROWS, UNROLL, WORD
 from .machine import compiled, invoke, load, memcpy, memset, record, steps, store
 
 for _function in vars(blocking).values():
     if callable(_function):
         register_jitable(error_model="numpy", _nrt=False)(_function)
-
-_DIRECT_COLUMNS = 16  # of [N, K] weights: few enough to stay in cache for a second tile of rows
 
 
 class Block(NamedTuple):
@@ -58,39 +56,58 @@ def _widen(plan: Plan, job: Job, scratch: int, block: BlockArgument, k: int, dep
 
 
 @compiled
+def _clear(block: BlockArgument) -> None:
+    for row in range(block.rows):
+        memset(block.sums + row * block.sums_stride, 0, block.columns * WORD)
+
+
+@compiled
 def _direct_along_k(plan: Plan, x: int, x_stride: int, block: BlockArgument) -> None:
-    tile_rows = even_part(block.rows, DIRECT_ROWS, 1)
-    step = block.columns if tile_rows == block.rows else _DIRECT_COLUMNS
-    for column in steps(0, block.columns, step):
-        weight, count = _weight_at(plan, block, 0, column), min(step, block.columns - column)
+    tile_rows, weight = even_part(block.rows, DIRECT_ROWS, 1), _weight_at(plan, block, 0, 0)
+    length = ceil_div(block.columns, load(plan.streams + 8 * tile_rows))
+    # With several tiles of rows, each column stays in the cache for all of them.
+    step = length if tile_rows == block.rows else 1
+    follows = plan.row_stride == block.depth * plan.size and step > 1
+    ahead = AHEAD if follows else plan.row_stride
+    for turn in steps(0, length, step):
         for row in steps(0, block.rows, tile_rows):
-            tile = load(plan.directs + 8 * min(tile_rows, block.rows - row))
-            sums = block.sums + row * block.sums_stride + column * WORD
-            invoke(
-                tile,
-                (x + row * x_stride, x_stride, weight, plan.row_stride, block.depth, count, sums, block.sums_stride),
-            )
+            row = min(row, block.rows - tile_rows)  # all tiles must be of one height, to share their streams
+            operands = (x + row * x_stride, x_stride, weight, plan.row_stride, block.depth)
+            sums = (block.sums + row * block.sums_stride, block.sums_stride, block.columns)
+            invoke(load(plan.directs + 8 * tile_rows), (*operands, *sums, length, turn, turn + step, ahead))
 
 
 @compiled
 def _direct_along_n(plan: Plan, scratch: int, x_stride: int, block: BlockArgument) -> None:
-    tile, words = load(plan.directs + 8 * block.rows), ceil_div(block.depth, plan.dot_depth)
-    weight, stride, step = _weight_at(plan, block, 0, 0), block.sums_stride, SLAB * plan.chains
-    chains, chain_stride = scratch + plan.chains_at, block.rows * stride
+    tile, stride, zeros = load(plan.directs + 8 * block.rows), block.sums_stride, scratch + plan.zeros_at
+    operands = (scratch + plan.x_at, x_stride, _weight_at(plan, block, 0, 0), plan.row_stride, block.depth)
+    memset(zeros, 0, block.columns * plan.size)
+    if plan.chains == 1:  # exact sums may take any order, so each stream runs through its own part of K
+        length = ceil_div(block.depth, plan.slab * plan.dot_depth)
+        _clear(block)
+        for k in range(length):
+            invoke(
+                tile,
+                (
+                    *operands,
+                    block.sums,
+                    stride,
+                    block.columns,
+                    zeros,
+                    k,
+                    length * plan.dot_depth,
+                    length,
+                    plan.row_stride,
+                ),
+            )
+        return
+    chains, chain_stride, word_step = scratch + plan.chains_at, block.rows * stride, plan.chains * plan.dot_depth
     memset(chains, 0, plan.chains * chain_stride)
-    memset(scratch + plan.zeros_at, 0, block.columns * plan.size)
-    for row in range(block.rows):  # the last slab reads past K
-        memset(scratch + plan.x_at + row * x_stride + words * WORD, 0, step * WORD)
-    for chain in range(plan.chains):
-        for word in steps(chain, words, step):
-            for index in range(SLAB * plan.dot_depth):
-                k = (word + index // plan.dot_depth * plan.chains) * plan.dot_depth + index % plan.dot_depth
-                address = weight + k * plan.row_stride if k < block.depth else scratch + plan.zeros_at
-                store(scratch + ADDRESSES_AT + 8 * index, address)
-            following = word + step if word + step < words else chain + 1
-            ahead = (following - word) * plan.dot_depth * plan.row_stride
-            x, sums = scratch + plan.x_at + word * WORD, chains + chain * chain_stride
-            invoke(tile, (x, x_stride, scratch + ADDRESSES_AT, ahead, block.columns, sums, stride))
+    for first in steps(0, block.depth, plan.slab * word_step):
+        for chain in range(plan.chains):
+            k, sums = first + chain * plan.dot_depth, chains + chain * chain_stride
+            ahead = plan.dot_depth + ((plan.slab - 1) * word_step if chain == plan.chains - 1 else 0)
+            invoke(tile, (*operands, sums, stride, block.columns, zeros, k, word_step, 1, ahead * plan.row_stride))
     for row in range(block.rows):
         invoke(plan.sum_chains, (chains + row * stride, chain_stride, block.columns, block.sums + row * stride))
 
@@ -181,7 +198,7 @@ def _packed(plan: Plan, job: Job, scratch: int, block: BlockArgument) -> None:
 def multiply(plan: Plan, job: Job, scratch: int, block: BlockArgument) -> None:
     """Fills the block's sums, and each row's correction for unsigned weights."""
     if block.depth == 0:
-        memset(block.sums, 0, block.rows * block.sums_stride)
+        _clear(block)
         memset(scratch + CORRECTIONS_AT, 0, 8 * block.rows)
     elif block.rows > plan.few_rows:
         _packed(plan, job, scratch, block)
