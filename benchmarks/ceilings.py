@@ -12,16 +12,19 @@ from moefuse.kernels.cpu.codegen.emit import I32, Library, Variable
 from moefuse.kernels.cpu.threads import Driver
 from moefuse.kernels.cpu.tiles import TILE_ROWS, Geometry
 
-_ITEM_BYTES = 4 << 20
-_STREAMS = 8  # several at once read faster than one
+_ITEM_BYTES = (4 << 20) + 5 * 512  # no power of two, at which the streams would share cache sets
+_ITEMS = 128
 _WORDS = 64
 _REPEATS = 2000
 
 
-def _best_seconds(library: Library, items: int, *arguments: int) -> float:
-    job = (native.link(native.build(str(library), library.target))["items"], items, 1, *arguments)
-    driver, times = Driver("rows"), []
-    for _ in range(10):
+def _linked(library: Library) -> int:
+    return native.link(native.build(str(library), library.target))["items"]
+
+
+def _best_seconds(routine: int, items: int, memory: torch.Tensor, repeats: int) -> float:
+    job, driver, times = (routine, items, 1, memory.data_ptr()), Driver("rows"), []
+    for _ in range(repeats):
         start = time.perf_counter()
         driver(job, torch.get_num_threads())
         times.append(time.perf_counter() - start)
@@ -29,17 +32,27 @@ def _best_seconds(library: Library, items: int, *arguments: int) -> float:
 
 
 @cache
-def read_bandwidth() -> float:
-    """Bytes per second, over far more memory than the caches hold."""
-    memory, library, part = torch.ones(1 << 30, dtype=torch.uint8), Library(current_target()), _ITEM_BYTES // _STREAMS
+def _reader(streams: int) -> int:
+    library, part = Library(current_target()), _ITEM_BYTES // streams
     with library.item_loop(["memory"], ["memory"]) as (routine, args, item):
         total = Variable(routine.constant(0, I32, 16))
         with routine.loop(0, part, 64) as offset:
-            for stream in range(_STREAMS):
+            for stream in range(streams):
                 line = args.memory + item * _ITEM_BYTES + stream * part + offset
                 total.set(total.get() | line.load(I32, 16))
         routine.result.set(routine.result.get() + total.get().reduce("add").cast("sext", item.element))
-    return len(memory) / _best_seconds(library, len(memory) // _ITEM_BYTES, memory.data_ptr())
+    return _linked(library)
+
+
+@cache
+def _far_more_than_the_caches() -> torch.Tensor:
+    return torch.ones(_ITEMS * _ITEM_BYTES, dtype=torch.uint8)
+
+
+def read_bandwidth() -> float:
+    """Bytes per second, with the best number of streams. On a shared machine it changes from minute to minute."""
+    memory = _far_more_than_the_caches()
+    return len(memory) / min(_best_seconds(_reader(streams), _ITEMS, memory, 3) for streams in (4, 8))
 
 
 @cache
@@ -61,4 +74,4 @@ def peak_rate(dtype: DType) -> float:
             (args.memory + 32768 + 64 * index).store(total.get())
     memory, items = torch.zeros(65536, dtype=torch.uint8), 64 * torch.get_num_threads()
     operations = 2 * items * _REPEATS * _WORDS * TILE_ROWS * geometry.panel * geometry.dot.depth
-    return operations / _best_seconds(library, items, memory.data_ptr())
+    return operations / _best_seconds(_linked(library), items, memory, 10)

@@ -35,7 +35,7 @@ class Timed:
     def _timed(self, phase: str, steps: list[torch.Tensor], cache: Any) -> Any:
         self.in_experts, start = 0.0, time.perf_counter()
         for ids in steps:
-            cache = self.model(ids, cache=cache, logits_to_keep=1).past_key_values
+            cache = self.model(ids, cache=cache, logits_to_keep=1).cache
         self.times[f"whole model, {phase}"].append((time.perf_counter() - start) / len(steps))
         self.times[f"in experts, {phase}"].append(self.in_experts / len(steps))
         return cache

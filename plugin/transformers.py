@@ -1,5 +1,6 @@
 """Importing this registers the experts implementation "moefuse" with transformers."""
 
+import mmap
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -13,6 +14,7 @@ import moefuse.torch as moe
 from moefuse.graph_ops import ArgumentError
 from moefuse.graph_ops.errors import refusal
 from moefuse.graph_ops.matmul import MAX_INT8_DEPTH
+from moefuse.kernels.cpu.pages import PAGE_OUT, advise
 
 __all__ = ["quantize_experts"]
 
@@ -138,6 +140,12 @@ def _quantised(weight: Tensor) -> tuple[Tensor, Tensor]:
     return codes.mT, scale
 
 
+def _unload(weight: Tensor) -> None:
+    """from_pretrained maps the checkpoint, whose pages would stay resident for as long as any tensor of it lives."""
+    if weight.is_cpu and not weight.untyped_storage().resizable():
+        advise(weight.data_ptr(), weight.nbytes, PAGE_OUT, mmap.PAGESIZE)
+
+
 def quantize_experts(model: PreTrainedModel, *, progress: bool = True) -> PreTrainedModel:
     """Switches the model's experts to W8A8 in place, one layer at a time, and frees their float weights."""
     # transformers gives these two attributes to every module that follows its ExpertsInterface.
@@ -161,5 +169,6 @@ def quantize_experts(model: PreTrainedModel, *, progress: bool = True) -> PreTra
             experts.register_buffer(f"{name}_scale", scale.view(torch.int32))
             experts.register_buffer(f"{name}_int8", codes)
         for name in results:
+            _unload(getattr(experts, name))
             delattr(experts, name)
     return model

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from moefuse.graph_ops import Call
 
 from . import layer, matmul, operands, swiglu
-from .launch import Kernel, Setting, with_huge_pages
+from .launch import Kernel, Setting
+from .pages import with_huge_pages
 from .targets import Target, current_target
 from .threads import share_openmp_threads
 

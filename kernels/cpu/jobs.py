@@ -167,6 +167,17 @@ class SortArguments(NamedTuple):
     weights: int = 0
 
 
+class TokenSumArguments(NamedTuple):
+    """An item is one token."""
+
+    columns: int
+    slots: int  # the address of their number
+    token_of: int
+    rows: int  # float32, one per slot
+    totals: int  # float32 scratch, one per token
+    out: int
+
+
 class RetileArguments(NamedTuple):
     """An item is a band of 16 rows of one expert."""
 

@@ -1,8 +1,6 @@
 """What every CPU kernel is given, and its ways of reaching the caller's memory."""
 
 import ctypes
-import mmap
-import sys
 from array import array
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -25,7 +23,6 @@ ItemLoop = Callable[[int, Sequence[int]], None]
 _PARALLEL_VALUES = 1 << 15  # below this, waking threads costs more than it saves
 _TASK_VALUES = 1 << 14
 _BAND_ROWS = 32
-_HUGE_PAGE = 2 << 20
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -57,26 +54,6 @@ class Setting:
             driver((routine, items, grain, *arguments), threads if items * item_values >= _PARALLEL_VALUES else 1)
 
         return run
-
-
-def with_huge_pages(kernel: Kernel, call: Call) -> Kernel:
-    """Asks Linux for huge pages under large outputs. Faulting in small ones can take longer than the kernel."""
-    large = [
-        (at, out.nbytes) for at, out in enumerate(call.outputs, -len(call.outputs)) if out.nbytes >= 2 * _HUGE_PAGE
-    ]
-    if not large or sys.platform != "linux":
-        return kernel
-    madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
-        ("madvise", ctypes.CDLL(None))
-    )
-
-    def run(*addresses: int) -> None:
-        for at, size in large:
-            skipped = -addresses[at] % _HUGE_PAGE
-            madvise(addresses[at] + skipped, (size - skipped) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
-        kernel(*addresses)
-
-    return run
 
 
 def float_bits(value: float) -> int:

@@ -11,6 +11,7 @@ from .jobs import SCATTER, SWIGLU, Epilogue
 from .launch import Kernel, Setting
 from .matmul import weight_layout
 from .operands import Sorter, row_quantiser
+from .scatter import scattering
 from .threads import borrow, give_back
 from .tiles import LINE
 
@@ -21,15 +22,17 @@ def moe_ffn(setting: Setting) -> Kernel:
     dtype, quantised = args.down.dtype, args.down.dtype is INT8
     scale = FLOAT32 if quantised else None
 
-    def gemm(weight: str, shape: GemmShape, epilogue: Epilogue) -> Gemm:
-        layout = weight_layout(setting, weight)
-        return Gemm(setting.target, setting.threads, dtype, shape, layout, epilogue, clamp_bound(args))
-
     # A slot's factor starts as its gate, and with int8 is then multiplied by its activations' scale.
     activate = Epilogue(SWIGLU, dtype, scale=scale, row_scale=quantised, keeps_factor=quantised)
-    up = gemm("gate_up", GemmShape(experts, slots, hidden, width, slots), activate)
+    up_shape, down_shape = (
+        GemmShape(experts, slots, hidden, width, slots),
+        GemmShape(experts, slots, width, hidden, tokens),
+    )
+    up = Gemm(
+        setting.target, setting.threads, dtype, up_shape, weight_layout(setting, "gate_up"), activate, clamp_bound(args)
+    )
     combine = Epilogue(SCATTER, args.x.dtype, scale=scale, row_scale=True)
-    down = gemm("down", GemmShape(experts, slots, width, hidden, tokens), combine)
+    down = scattering(setting, dtype, down_shape, weight_layout(setting, "down"), combine)
     sort, quantise = Sorter(setting, experts, INT64), row_quantiser(setting, args.x) if quantised else None
     sizes = (8 * experts, 8 * slots, 4 * slots, slots * width * dtype.size, 4 * tokens, quantised * tokens * hidden)
     *offsets, size = accumulate((round_up(each, LINE) for each in (*sizes, sort.scratch_size)), initial=0)
@@ -41,7 +44,7 @@ def moe_ffn(setting: Setting) -> Kernel:
         if quantise:
             quantise(x, codes, x_scale)
         up.run(ends, codes if quantise else x, gate_up, activations, 0, up_scale, x_scale, factors, token_of)
-        down.run(ends, activations, w_down, y, 0, down_scale, factors, 0, 0, token_of)
+        down(ends, activations, w_down, y, 0, down_scale, factors, 0, 0, token_of)
         give_back(memory, setting.threads)
 
     return run

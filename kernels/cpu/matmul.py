@@ -1,5 +1,7 @@
 """The matmul operators: one grouped GEMM with different row sources and epilogues."""
 
+from array import array
+
 import numpy as np
 
 from moefuse.graph_ops import TensorSpec
@@ -10,7 +12,8 @@ from moefuse.graph_ops.swiglu import clamp_bound
 
 from .gemm import Gemm, GemmShape, WeightLayout
 from .jobs import SCATTER, SPLIT_K, STORE, SWIGLU, Epilogue
-from .launch import Kernel, Setting, array_at, contiguous_strides, list_reader, transpose_into, zero_rows
+from .launch import Kernel, Setting, address_of, array_at, contiguous_strides, list_reader, transpose_into, zero_rows
+from .scatter import scattering
 from .tiles import CHUNK
 
 
@@ -25,12 +28,15 @@ def weight_layout(setting: Setting, name: str = "weight", transposed: bool = Fal
     return WeightLayout(k_contiguous, expert_stride, n_stride if k_contiguous else k_stride)
 
 
-def _gemm(
-    setting: Setting, layout: WeightLayout, epilogue: Epilogue, slots: int | None = None, **options: float
-) -> Gemm:
+def _shape(setting: Setting, slots: int | None = None) -> GemmShape:
     args, (out_rows, columns) = setting.call.args, setting.call.outputs[0].shape
-    shape = GemmShape(args.weight.shape[0], out_rows if slots is None else slots, args.x.shape[1], columns, out_rows)
-    return Gemm(setting.target, setting.threads, args.x.dtype, shape, layout, epilogue, **options)
+    return GemmShape(args.weight.shape[0], out_rows if slots is None else slots, args.x.shape[1], columns, out_rows)
+
+
+def _gemm(setting: Setting, layout: WeightLayout, epilogue: Epilogue, **options: float) -> Gemm:
+    return Gemm(
+        setting.target, setting.threads, setting.call.args.x.dtype, _shape(setting), layout, epilogue, **options
+    )
 
 
 def grouped_matmul(setting: Setting) -> Kernel:
@@ -100,12 +106,14 @@ def grouped_matmul_with_routing(setting: Setting) -> Kernel:
         layout = weight_layout(setting, transposed=args.transpose_b)
     up = args.mode == "up"
     epilogue = Epilogue(STORE if up else SCATTER, out.dtype, scale=_dtype(args.scale), row_scale=args.scale is not None)
-    gemm, read = _gemm(setting, layout, epilogue, slots=args.indices.shape[0]), list_reader(args.ecounts)
+    shape, read = _shape(setting, args.indices.shape[0]), list_reader(args.ecounts)
+    gemm = _gemm(setting, layout, epilogue).run if up else scattering(setting, args.x.dtype, shape, layout, epilogue)
 
     def run(x: int, weight: int, ecounts: int, indices: int, scale: int, scale2: int, y: int) -> None:
         slots = routed_slots(call, read(ecounts), array_at(indices, args.indices).astype(np.int64))
         sources, targets = (0 if rows is None else rows.ctypes.data for rows in (slots.sources, slots.targets))
-        gemm(slots.ends, x, weight, y, 0, scale, scale2, 0, sources, targets)
+        ends = array("q", slots.ends)
+        gemm(address_of(ends), x, weight, y, 0, scale, scale2, 0, sources, targets)
         if up:
             zero_rows(y, out, out.shape[0], slots.ends[-1])
 

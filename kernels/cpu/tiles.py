@@ -58,7 +58,7 @@ class Geometry(NamedTuple):
     @property
     def slab(self) -> int:
         """Words along K in one pass of the [K, N] direct tile. Each of a word's rows is a stream."""
-        return min(STREAMS, 2 * STREAMS // self.dot.depth)
+        return max(STREAMS // self.dot.depth, 2)
 
     def streams(self, rows: int) -> int:
         """Of the [N, K] direct tile: each takes a register per row, and one for its weights."""

@@ -1,11 +1,11 @@
-"""The counting sort of choices by expert."""
+"""The counting sort of choices by expert, and the sum of their rows by token."""
 
 from moefuse.graph_ops.dtypes import INT32, DType
 
-from ..jobs import SortArguments
+from ..jobs import SortArguments, TokenSumArguments
 from ..targets import Target
-from .emit import I32, I64, Library, Variable
-from .numerics import STORED, widen
+from .emit import F32, I32, I64, Library, Variable
+from .numerics import STORED, narrow, widen
 
 
 def sort(target: Target, id_dtype: DType, out_dtype: DType, weight_dtype: DType | None) -> str:
@@ -41,4 +41,18 @@ def sort(target: Target, id_dtype: DType, out_dtype: DType, weight_dtype: DType 
                 (args.picked + slot * 4).store(widen(weight, weight_dtype))
             else:
                 (args.picked + slot * out_dtype.size).store(choice.cast("trunc", out_type))
+    return str(library)
+
+
+def token_sums(target: Target, dtype: DType) -> str:
+    library, lanes = Library(target), 2 * target.lanes
+    with library.item_loop(TokenSumArguments._fields, TokenSumArguments._fields[1:]) as (routine, args, token):
+        total, out = args.totals + token * args.columns * 4, args.out + token * args.columns * dtype.size
+        routine.over(args.columns, lanes, lambda span: span.store(total, routine.constant(0, F32, lanes)))
+        with routine.loop(0, args.slots.load(I64)) as slot, routine.when(args.token_of.at(slot, I64).equals(token)):
+            row = args.rows + slot * args.columns * 4
+            routine.over(
+                args.columns, lanes, lambda span: span.store(total, span.load(total, F32) + span.load(row, F32))
+            )
+        routine.over(args.columns, lanes, lambda span: span.store(out, narrow(span.load(total, F32), dtype)))
     return str(library)
