@@ -13,6 +13,7 @@ from .errors import ArgumentError, ArgumentTypeError, either, refusal
 
 REQUIRED: Any = object()
 MAX_RANK = 8  # of a tensor on Ascend
+MAX_SIZE, MAX_ELEMENTS_LOG2 = 2**31 - 1, 40
 
 
 class _Unknown:
@@ -152,6 +153,15 @@ class Call:
 
     def refuse_shape(self, argument: str, fits: str) -> NoReturn:
         self.refuse(argument, f"has shape {list(getattr(self.args, argument).shape)}", fits)
+
+    def check_limits(self) -> None:
+        """Once all sizes are known, and before anything is allocated: a view of a few bytes can have any shape."""
+        for name, spec in (*vars(self.args).items(), *zip(self.operator.outputs, self.outputs, strict=True)):
+            if isinstance(spec, TensorSpec) and (
+                max(spec.shape, default=0) > MAX_SIZE or spec.elements > 2**MAX_ELEMENTS_LOG2
+            ):
+                fits = f"sizes of at most {MAX_SIZE}, and at most 2^{MAX_ELEMENTS_LOG2} elements"
+                self.refuse(name, f"has shape {list(spec.shape)}", fits)
 
     def choice(self, argument: str, options: Collection[Any], when: str = "") -> None:
         value = getattr(self.args, argument)

@@ -195,7 +195,9 @@ def routed_slots(call: Call, ecounts: list[int], indices: np.ndarray) -> Slots:
     tokens, up = slots // args.top_k, args.mode == "up"
     if args.routing == "sorted":
         stray = _stray(indices, tokens)
-        if (ecounts[-1] != slots or stray is not None) and _are_expert_ids(ecounts, indices):
+        # route's results with skipped choices pass for expert ids only in this one form. There the caller's word holds.
+        ambiguous = len(ecounts) == tokens and ecounts == [args.top_k] * tokens
+        if (ecounts[-1] != slots or stray is not None) and not ambiguous and _are_expert_ids(ecounts, indices):
             came = "and indices hold a count per expert and expert ids"
             call.refuse("ecounts", came, 'running totals and token numbers. They fit routing="expert_ids"')
         ends = running_totals(call, "ecounts", ecounts, counts=False, rows=slots)

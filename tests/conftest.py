@@ -1,13 +1,14 @@
 import os
-from dataclasses import replace
 
 import pytest
 import torch
 from examples import EXAMPLES, Example
+from support import against_guard_page, forced
 
 import moefuse
 from moefuse.backends import BACKENDS
-from moefuse.kernels.cpu.targets import TARGETS, supported_targets, use_target
+from moefuse.kernels.cpu import threads
+from moefuse.kernels.cpu.targets import TARGETS
 from moefuse.kernels.simulator import CHIPS
 
 
@@ -32,16 +33,6 @@ def pytest_collection_modifyitems(items):
         return low_bit and "sim-910b" in names
 
     items[:] = [item for item in items if not lacking(item)]
-
-
-def forced(name):
-    if name in BACKENDS:
-        return moefuse.use_backend(name)
-    # A target that this CPU lacks still runs, with its own tiles and its dot instructions spelled out.
-    return use_target(TARGETS[name] if name in supported_targets() else _EMULATED[name])
-
-
-_EMULATED = {name: replace(target, emulated=True) for name, target in TARGETS.items()}
 
 
 @pytest.fixture(params=[*TARGETS, "portable", *CHIPS])
@@ -82,3 +73,21 @@ def _dirty_outputs(monkeypatch):
 @pytest.fixture
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # MindSpore writes files there when a compilation fails
+
+
+@pytest.fixture(params=[False, True], ids=["start", "end"])
+def guarded(request, monkeypatch):
+    """Puts outputs and scratch against guard pages, and gives a function that does so for an input."""
+    empty = torch.empty
+
+    def guard(tensor):
+        return against_guard_page(tensor, request.param) if tensor.numel() else tensor
+
+    def guarded_scratch(memory, size):
+        block = guard(torch.full((size,), 255, dtype=torch.uint8)).numpy()
+        memory.size, memory.bytes, memory.address = 0, block.data, block.ctypes.data
+
+    monkeypatch.setattr(torch, "empty", lambda *args, **options: guard(empty(*args, **options)))
+    monkeypatch.setattr(threads._Memory, "__init__", guarded_scratch)
+    monkeypatch.setattr(threads, "_idle", [])
+    return guard

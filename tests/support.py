@@ -1,14 +1,21 @@
 """Inputs and comparisons that several test files use."""
 
+import ctypes
+import mmap
 import os
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 import torch
+
+import moefuse
+from moefuse.backends import BACKENDS
+from moefuse.kernels.cpu.targets import TARGETS, supported_targets, use_target
 
 ROOT = Path(__file__).parents[1]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32]
@@ -37,7 +44,9 @@ def outputs(result):
 
 
 def raw(tensor):
-    return (tensor.detach().contiguous().flatten() if tensor.numel() else torch.zeros(0)).view(torch.uint8)
+    return (
+        tensor.detach().flatten().clone(memory_format=torch.contiguous_format) if tensor.numel() else torch.zeros(0)
+    ).view(torch.uint8)
 
 
 def assert_same_bytes(actual, expected):
@@ -66,3 +75,26 @@ def run_python(code, *, cwd=None, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def against_guard_page(tensor, at_end):
+    """A copy that touches a page which cannot be read."""
+    size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), dtype=torch.uint8)
+    for start in (0, mmap.PAGESIZE + size):
+        assert (
+            ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + start), ctypes.c_size_t(mmap.PAGESIZE), 0)
+            == 0
+        )
+    first = mmap.PAGESIZE + (size - tensor.nbytes if at_end else 0)
+    return memory[first : first + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def forced(name):
+    if name in BACKENDS:
+        return moefuse.use_backend(name)
+    # A target that this CPU lacks still runs, with its own tiles and its dot instructions spelled out.
+    return use_target(TARGETS[name] if name in supported_targets() else _EMULATED[name])
+
+
+_EMULATED = {name: replace(target, emulated=True) for name, target in TARGETS.items()}

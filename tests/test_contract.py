@@ -1,7 +1,5 @@
 """What holds for every operator."""
 
-import ctypes
-import mmap
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -97,37 +95,6 @@ def test_calls_from_several_python_threads():
         results = list(pool.map(lambda call: call[0](**call[1]), calls))
     for (example, tensors), result in zip(calls, results, strict=True):
         assert_same_bytes(outputs(result), outputs(example(**tensors)))
-
-
-def against_guard_page(tensor, at_end):
-    """A copy that touches a page which cannot be read."""
-    size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = torch.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), dtype=torch.uint8)
-    for start in (0, mmap.PAGESIZE + size):
-        assert (
-            ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + start), ctypes.c_size_t(mmap.PAGESIZE), 0)
-            == 0
-        )
-    first = mmap.PAGESIZE + (size - tensor.nbytes if at_end else 0)
-    return memory[first : first + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
-
-
-@pytest.fixture(params=[False, True], ids=["start", "end"])
-def guarded(request, monkeypatch):
-    """Puts outputs and scratch against guard pages, and gives a function that does so for an input."""
-    empty = torch.empty
-
-    def guard(tensor):
-        return against_guard_page(tensor, request.param) if tensor.numel() else tensor
-
-    def guarded_scratch(memory, size):
-        block = guard(torch.full((size,), 255, dtype=torch.uint8)).numpy()
-        memory.size, memory.bytes, memory.address = 0, block.data, block.ctypes.data
-
-    monkeypatch.setattr(torch, "empty", lambda *args, **options: guard(empty(*args, **options)))
-    monkeypatch.setattr(threads._Memory, "__init__", guarded_scratch)
-    monkeypatch.setattr(threads, "_idle", [])
-    return guard
 
 
 @every_example

@@ -143,3 +143,9 @@ def test_fractal_nz(every_backend, shape):
     assert_same_bytes(tiled, expected)
     assert_same_bytes(moe.from_fractal_nz(tiled, rows, columns), weight)
     assert_same_bytes(moe.from_fractal_nz(tiled.unflatten(2, (-1, 16)))[:, :rows, :columns], weight)
+
+
+def test_routes_results_are_never_taken_for_the_other_convention(every_backend):
+    totals, tokens, _ = moe.route([[0], [2]], 2)
+    y = moe.grouped_matmul_with_routing(torch.ones(2, 3), torch.ones(2, 1, 3), totals, tokens, top_k=1, strict=False)
+    assert y.tolist() == [[3], [0]]

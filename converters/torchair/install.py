@@ -11,7 +11,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
-from moefuse.kernels.cpu.disk_cache import data_folder
+from moefuse.kernels.cpu.disk_cache import data_folder, make_private
 
 
 def has_torch_npu() -> bool:
@@ -31,7 +31,7 @@ def install_torchair() -> Path:
     folder = torchair_folder()
     if folder.exists():
         return folder
-    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    make_private(folder.parent)
     with tempfile.TemporaryDirectory(dir=folder.parent) as unpacked:
         wheel = f"torch_npu=={torch_release()}.*"
         options = ["--no-deps", "--only-binary", ":all:", "--no-compile", "--target", unpacked]

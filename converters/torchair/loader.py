@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from moefuse.graph_ops import OPERATORS
+from moefuse.kernels.cpu.disk_cache import require_private
 
 from .install import has_torch_npu, torchair_folder
 from .nodes import NODES
@@ -50,6 +51,7 @@ def _load_fetched() -> ModuleType:
     spec = importlib.util.spec_from_file_location("torchair", source)
     if not source.exists() or spec is None or spec.loader is None:
         raise ImportError("TorchAir is not installed for this torch. Run: moefuse install-torchair")
+    require_private(torchair_folder().parent)
     # TorchAir installs handlers that swallow these signals.
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     sys.modules[_NATIVE] = _native_stand_in()

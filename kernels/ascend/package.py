@@ -10,7 +10,7 @@ from pathlib import Path
 
 from moefuse import graph_ops
 from moefuse.graph_ops import Operator
-from moefuse.kernels.cpu.disk_cache import data_folder, require_private
+from moefuse.kernels.cpu.disk_cache import data_folder, make_private, require_private
 
 from .sources import KERNELS, SOCS, kernel_sources
 
@@ -38,8 +38,7 @@ def _stamp(soc: str) -> str:
 def install(built: Path, soc: str) -> Path:
     """Replaces an earlier package only once the new one is whole."""
     target = folder()
-    target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    require_private(target.parent)
+    make_private(target.parent)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         new = Path(shutil.copytree(built, Path(scratch, "new"), symlinks=True))
         (new / _STAMP).write_text(_stamp(soc))

@@ -38,6 +38,7 @@ def prepare(
 
     Also gives the places of the inputs that the kernel needs as contiguous copies.
     """
+    call.check_limits()
     names = [tensor.name for tensor in call.operator.inputs]
     setting = Setting(call, {name: given for name, given in zip(names, strides, strict=True) if given}, threads, target)
     kernel = with_huge_pages(_PLANNERS[call.operator.name](setting), call)

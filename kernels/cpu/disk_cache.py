@@ -14,8 +14,8 @@ from platformdirs import user_cache_path, user_data_path
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
 
-def _path(name: str) -> Path:
-    return Path(os.environ.get("MOEFUSE_CACHE_DIR") or user_cache_path("moefuse"), name).absolute()
+def cache_folder() -> Path:
+    return Path(os.environ.get("MOEFUSE_CACHE_DIR") or user_cache_path("moefuse")).absolute()
 
 
 def data_folder() -> Path:
@@ -29,9 +29,17 @@ def _sealed(payload: bytes, recipe: bytes) -> bytes:
 
 
 def require_private(folder: Path) -> None:
-    status = folder.stat()
-    if status.st_uid != os.geteuid() or status.st_mode & 0o022:
-        raise PermissionError(f"others can write to {folder}")
+    """Takes a folder directly inside the cache or the data folder. Whoever can write to that could swap it."""
+    for each in (folder.parent, folder):
+        status = each.stat()
+        if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+            raise PermissionError(f"others can write to {each}, so moefuse keeps and loads no code there")
+
+
+def make_private(folder: Path) -> None:
+    for each in (folder.parent, folder):
+        each.mkdir(mode=0o700, parents=True, exist_ok=True)
+    require_private(folder)
 
 
 def _read(path: Path, recipe: bytes) -> bytes | None:
@@ -44,8 +52,7 @@ def _read(path: Path, recipe: bytes) -> bytes | None:
 
 
 def _write(path: Path, payload: bytes, recipe: bytes) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    require_private(path.parent)
+    make_private(path.parent)
     with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as temporary:
         temporary.write(_sealed(payload, recipe))
     os.replace(temporary.name, path)
@@ -53,7 +60,7 @@ def _write(path: Path, payload: bytes, recipe: bytes) -> None:
 
 def contents(folder: str, recipe: bytes, build: Callable[[], bytes]) -> bytes:
     """`recipe` is all that decides what `build` returns."""
-    path = _path(f"{folder}/{hashlib.sha256(recipe).hexdigest()[:32]}")
+    path = cache_folder() / folder / hashlib.sha256(recipe).hexdigest()[:32]
     payload = _read(path, recipe)
     if payload is None:
         payload = build()
@@ -64,13 +71,13 @@ def contents(folder: str, recipe: bytes, build: Callable[[], bytes]) -> bytes:
 
 def file(name: str, recipe: bytes, build: Callable[[], bytes]) -> Path:
     """For what must be a file of a fixed name. Without a usable cache, it lasts as long as the process."""
-    path = _path(name)
+    path = cache_folder() / name
     if _read(path, recipe) is None:
         payload = build()
         try:
             _write(path, payload, recipe)
         except OSError:
-            path = Path(tempfile.mkdtemp(prefix="moefuse"), path.name)
-            atexit.register(shutil.rmtree, path.parent, ignore_errors=True)
+            path = Path(tempfile.mkdtemp(prefix="moefuse"), name)
+            atexit.register(shutil.rmtree, path.parents[1], ignore_errors=True)
             _write(path, payload, recipe)
     return path

@@ -31,6 +31,7 @@ _KERNELS: dict[str, Callable[..., list[Tensor]]] = {
 
 
 def run(call: Call, tensors: Sequence[Tensor | None], device: torch.device) -> list[Tensor]:
+    call.check_limits()
     # Autocast would lower the float32 matmuls, which the int8 ones rely on being exact.
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         return [output.contiguous() for output in _KERNELS[call.operator.name](call, *tensors)]

@@ -122,6 +122,7 @@ def run(
 
 def prepare(call: Call, chip: Chip) -> Kernel:
     """A kernel that refuses bad group lists and indices, as every back end on the host does."""
+    call.check_limits()
     workspace_size(call, chip)
 
     def kernel(*addresses: int) -> None:

@@ -42,13 +42,18 @@ class Range(NamedTuple):
     def magnitudes(self) -> "Range":
         return Range(np.maximum(np.maximum(self.low, -self.high), 0), np.maximum(-self.low, self.high))
 
+    def anything_where(self, condition: np.ndarray) -> "Range":
+        return Range(np.where(condition, -np.inf, self.low), np.where(condition, np.inf, self.high))
+
     def padded(self, rows: int) -> "Range":
         """Rows past the last group are zero."""
         return self.through(lambda end: np.concatenate([end, np.zeros((rows - len(end), *end.shape[1:]))]))
 
 
 def _around(exact: Floats, slack: Floats | float = 0) -> Range:
-    slack = np.where(np.isfinite(exact), slack + _ROUNDINGS * np.abs(exact), 0)
+    slack = np.where(
+        np.isfinite(exact), np.nan_to_num(slack, nan=np.inf, posinf=np.inf) + _ROUNDINGS * np.abs(exact), 0
+    )
     return Range(exact - slack, exact + slack)
 
 
@@ -58,7 +63,9 @@ def _exactly(values: np.ndarray) -> Range:
 
 def _gated(exact: Floats, slope: Floats, factor: Floats | float = 0) -> Range:
     """exp multiplies the error of a large argument."""
-    lost = _ROUNDINGS * np.abs(exact) * np.clip(-slope, 0, 128) + _FLUSHED * (slope < -64) * (1 + np.abs(factor))
+    lost = _ROUNDINGS * np.abs(exact) * np.clip(-slope, 0, 128) + np.where(
+        slope < -64, _FLUSHED * (1 + np.abs(factor)), 0
+    )
     return _around(exact, lost)
 
 
@@ -81,6 +88,7 @@ def _int8_rows(values: Range, scale: Floats) -> list[Range]:
 
 def _swiglu(values: Floats, clamp_limit: float, weight: Floats | float = 1) -> Range:
     gate, up = np.split(values, 2, axis=-1)
+    up = np.minimum(np.abs(up), clamp_limit) if clamp_limit > 0 else up
     return _gated(reference.swiglu(values, np.float32(clamp_limit).item()) * weight, gate, up * weight)
 
 
@@ -159,7 +167,8 @@ def _moe_ffn(call: Call, args: SimpleNamespace, _: object) -> list[Range]:
         lost = (high - low) / 2 * np.abs(scale * gates) + 4 * _ROUNDINGS * np.abs(hidden)
         down = args.down * args.down_scale[:, None]
     slack = products(lost, np.abs(down), experts) + summation_slack(hidden, down, experts)
-    return [_summed(products(hidden, down, experts), slack, tokens, out)]
+    sums = _summed(products(hidden, down, experts), slack, tokens, out)
+    return [sums.anything_where(np.isinf(sums.low))]  # an activation that rounds to 0 turns an Inf into NaN
 
 
 def _nearest(values: Range, dtype: DType) -> Range:
@@ -188,7 +197,7 @@ def _blocks(call: Call, values: Range, scales: Floats) -> list[Range]:
     else:
         wanted = largest.through(lambda end: np.maximum(end, 1e-4)).times(1 / _steps(dtype)[-1])
         wanted = wanted.through(lambda end: 2.0 ** np.ceil(np.log2(end))) if call.args.round_scale else wanted
-        codes = Range(np.where(np.isnan(scales), -np.inf, codes.low), np.where(np.isnan(scales), np.inf, codes.high))
+        codes = codes.anything_where(np.isnan(scales))
     return [codes, wanted.through(lambda end: np.where(np.isfinite(end), end, np.nan))]
 
 

@@ -63,6 +63,7 @@ def _plain(tensor: Tensor, device: torch.device) -> Tensor:
 def run_on_npu(call: Call, tensors: Sequence[Tensor | None], device: torch.device) -> list[Tensor]:
     if not _has_kernel(call.operator, device):
         return portable.run(call, tensors, device)
+    call.check_limits()
     inputs = dict(zip(call.operator.parameters, tensors, strict=False))
     on_host = {name: tensor for name, tensor in inputs.items() if tensor is not None and tensor.device != device}
     check_values(call, {name: tensor.numpy() for name, tensor in on_host.items()})
