@@ -1,7 +1,7 @@
 """The package's cases as torch calls, for any number of tokens."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -13,7 +13,8 @@ from moefuse.check.routes import to_torch
 EXPERTS = Draw._field_defaults["experts"]
 
 
-class Example(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Example:
     name: str
     tensors: Callable[[int], dict]
     options: dict

@@ -44,9 +44,8 @@ def outputs(result):
 
 
 def raw(tensor):
-    return (
-        tensor.detach().flatten().clone(memory_format=torch.contiguous_format) if tensor.numel() else torch.zeros(0)
-    ).view(torch.uint8)
+    bits = tensor.detach().view(getattr(torch, f"int{8 * tensor.itemsize}")).numpy()
+    return torch.from_numpy(np.ascontiguousarray(bits).reshape(-1).view(np.uint8).copy())
 
 
 def assert_same_bytes(actual, expected):

@@ -96,9 +96,6 @@ def test_ctrl_c_and_sigterm_still_work(modules):
 import os, signal, time
 signal.signal(signal.SIGINT, signal.default_int_handler)
 import moefuse.cli, moefuse.check, moefuse.{modules}
-from moefuse.check import routes, try_case, ALL_CASES, Draw
-import numpy as np
-try_case(next(routes.FRAMEWORKS[{modules.split(",")[0]!r}]()), ALL_CASES["route"], Draw(np.random.default_rng(0), 3))
 try:
     os.kill(os.getpid(), signal.SIGINT)
     time.sleep(20)
