@@ -21,6 +21,7 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/growth.py
 	$(BIN)/moefuse install-torchair
 	$(BIN)/python benchmarks/in_torch_graphs.py
 	$(BIN)/python benchmarks/in_mindspore.py

@@ -4,6 +4,7 @@ import argparse
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -26,6 +27,8 @@ def _install_torchair(_: argparse.Namespace) -> bool:
 
 
 def _demo(options: argparse.Namespace) -> bool:
+    if find_spec("mindspore") and not find_spec("torch"):
+        return import_module("moefuse.mindspore.demo").run_demo()
     _require("torch")
     from moefuse.converters.torchair.install import has_torch_npu
 

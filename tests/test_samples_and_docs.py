@@ -45,16 +45,25 @@ def test_low_bit_formats(monkeypatch, capsys):
     assert len(errors) == 6 and all(0 < float(error) < 25 for error in errors)
 
 
-def test_granite_layer_on_a_small_random_model(tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def small_granite(tmp_path):
     import tokenizers
     import transformers
 
     sizes = {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2}
-    transformers.GraniteMoeForCausalLM(transformers.GraniteMoeConfig(vocab_size=4, **sizes)).save_pretrained(tmp_path)
+    transformers.GraniteMoeForCausalLM(
+        transformers.GraniteMoeConfig(vocab_size=4, eos_token_id=None, **sizes)
+    ).save_pretrained(tmp_path)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "the": 1, "a": 2}, "?"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
-    assert "the same bytes" in run_sample("granite_layer.py", monkeypatch, capsys, "--model", tmp_path, "--layer", 1)
+    template = "{{ messages[0].content }}"
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(tmp_path)
+    return tmp_path
+
+
+def test_granite_layer(small_granite, monkeypatch, capsys):
+    printed = run_sample("granite_layer.py", monkeypatch, capsys, "--model", small_granite, "--layer", 1)
+    assert "the same bytes" in printed
 
 
 def test_the_accuracy_rule_accepts_rounding_and_refuses_faults():
@@ -66,3 +75,14 @@ def test_the_accuracy_rule_accepts_rounding_and_refuses_faults():
     shapes, attrs = [[9, 70], [2, 70, 5]], {"group_list": [2, 9], "split_item": 0, "transpose_weight": False}
     case = {"op": "grouped_matmul", "shapes": shapes, "dtypes": ["bfloat16"] * 2, "attrs": attrs}
     assert judge({**case, "ranges": [["-inf", "inf"], [-1, 1]]}, seed=0)
+
+
+def test_the_demo_without_torch(capsys, monkeypatch, in_scratch_folder):
+    monkeypatch.setattr(cli, "find_spec", lambda name: name == "mindspore")
+    assert cli.main(["demo"]) == 0
+    assert capsys.readouterr().out.count("agrees with float64") == 4
+
+
+def test_generation(small_granite, monkeypatch, capsys):
+    printed = run_sample("generate.py", monkeypatch, capsys, "the a", "--model", small_granite, "--tokens", 3)
+    assert "3 tokens in" in printed
