@@ -77,14 +77,13 @@ def route(setting: Setting) -> Kernel:
 
 def pack_quant_scale(setting: Setting) -> Kernel:
     args, (out,) = setting.call.args, setting.call.outputs
+    pack, count = setting.item_loop(1, "codegen.int8:packed_scales"), out.elements
 
     def run(scale: int, offset: int, packed: int) -> None:
-        words = array_at(packed, out)
-        np.bitwise_or(
-            array_at(scale, args.scale, as_bits=True) & int8.MULTIPLIER_MASK, 1 << int8.SIGNED_AT, words, dtype="i8"
-        )
+        pack(1, (scale, packed, count))
         if args.offset is not None:
             offsets = np.rint(np.nan_to_num(array_at(offset, args.offset))).clip(int8.OFFSET_MIN, int8.OFFSET_MAX)
+            words = array_at(packed, out)
             words |= (offsets.astype(np.int64) & int8.OFFSET_MASK) << int8.OFFSET_AT
 
     return run

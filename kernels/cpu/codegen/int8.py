@@ -1,11 +1,11 @@
-"""Symmetric quantisation to int8, by row and by column."""
+"""Symmetric quantisation to int8, by row and by column, and the packed scale."""
 
 from moefuse.graph_ops.dtypes import DType
-from moefuse.graph_ops.int8 import INT8_AMAX_FLOOR
+from moefuse.graph_ops.int8 import INT8_AMAX_FLOOR, MULTIPLIER_MASK, SIGNED_AT
 
 from ..jobs import INT8_COLUMN_RUN, Int8Arguments
 from ..targets import Target
-from .emit import F32, I8, I32, Library, Routine, Span, Value, Variable, vector
+from .emit import F32, I8, I32, I64, Library, Routine, Span, Value, Variable, vector
 from .numerics import load_floats, magnitude, round_to_int
 
 _POINTERS = ("source", "y", "scale")
@@ -67,4 +67,16 @@ def by_column(target: Target, dtype: DType) -> str:
         routine.over(count, lanes, lambda span: span.store(scales, _scale(span.load(largest, I32))))
         with routine.loop(0, args.rows) as row:
             routine.over(count, lanes, quantise)
+    return str(library)
+
+
+def packed_scales(target: Target) -> str:
+    """Without offsets. Its one item is the whole tensor."""
+    library = Library(target)
+    with library.item_loop(("scale", "packed", "count"), ("scale", "packed")) as (routine, args, _):
+
+        def pack(span: Span) -> None:
+            span.store(args.packed, (span.load(args.scale, I32) & MULTIPLIER_MASK).cast("zext", I64) | 1 << SIGNED_AT)
+
+        routine.over(args.count, target.lanes, pack)
     return str(library)
