@@ -132,7 +132,7 @@ def test_choices_of_num_experts_are_skipped(every_backend):
     assert down.flatten().tolist() == [110, 3, 0]
 
 
-@pytest.mark.parametrize("shape", [(2, 16, 64), (3, 17, 33), (1, 5, 7), (0, 5, 7)])
+@pytest.mark.parametrize("shape", [(2, 16, 64), (3, 17, 33), (1, 5, 7), (0, 5, 7), (2, 531, 70), (1, 512, 32)])
 def test_fractal_nz(every_backend, shape):
     experts, rows, columns = shape
     weight = int8(*shape)

@@ -178,8 +178,11 @@ class TokenSumArguments(NamedTuple):
     out: int
 
 
+RETILE_ROWS = 256  # many tiles, so that the runs on the tiled side are long enough to prefetch
+
+
 class RetileArguments(NamedTuple):
-    """An item is a band of 16 rows of one expert."""
+    """An item is a band of RETILE_ROWS rows of one expert."""
 
     plain: int
     tiled: int

@@ -7,11 +7,10 @@ import numpy as np
 
 from moefuse.graph_ops import TensorSpec, int8
 from moefuse.graph_ops.dtypes import INT32, DType
-from moefuse.graph_ops.layouts import NZ_ROWS
 from moefuse.graph_ops.routing import check_ids
 
 from .blocking import ceil_div
-from .jobs import INT8_COLUMN_RUN, Int8Arguments, RetileArguments
+from .jobs import INT8_COLUMN_RUN, RETILE_ROWS, Int8Arguments, RetileArguments
 from .launch import Kernel, Setting, array_at, transpose_into
 from .threads import borrow, give_back
 
@@ -91,8 +90,9 @@ def pack_quant_scale(setting: Setting) -> Kernel:
 
 def _retiler(setting: Setting, plain: TensorSpec, to_tiled: bool) -> Kernel:
     experts, rows, columns = plain.shape
-    move = setting.item_loop(NZ_ROWS * max(columns, 1), "codegen.layouts:retile", to_tiled)
-    return lambda plain, tiled: move(experts * ceil_div(rows, NZ_ROWS), RetileArguments(plain, tiled, rows, columns))
+    move = setting.item_loop(RETILE_ROWS * max(columns, 1), "codegen.layouts:retile", to_tiled)
+    bands = experts * ceil_div(rows, RETILE_ROWS)
+    return lambda plain, tiled: move(bands, RetileArguments(plain, tiled, rows, columns))
 
 
 def to_fractal_nz(setting: Setting) -> Kernel:
