@@ -27,6 +27,10 @@ def test_generated_calls(backend):
     assert verdicts["right"] > 200 and verdicts["refused"] > 30
 
 
+def test_a_row_scaled_by_a_very_negative_gate():
+    assert fuzz.one_call("cpu", 5032233) == "right"
+
+
 def test_generated_calls_with_outputs_and_scratch_at_guard_pages(guarded):
     assert "right" in {fuzz.one_call("cpu", seed) for seed in range(300, 700)}
 

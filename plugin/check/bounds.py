@@ -162,9 +162,10 @@ def _moe_ffn(call: Call, args: SimpleNamespace, _: object) -> list[Range]:
             products(codes, args.gate_up, experts) * x_scale[tokens] * args.gate_up_scale[experts], args.clamp_limit
         )
         scale = reference.int8_scale(np.abs(values.low + values.high) / 2)[:, None]
-        low, high = _int8_rows(values.times(1), scale[:, 0])[0]
+        (low, high), scales = _int8_rows(values.times(1), scale[:, 0])
         hidden = (low + high) / 2 * scale * gates
-        lost = (high - low) / 2 * np.abs(scale * gates) + 4 * _ROUNDINGS * np.abs(hidden)
+        scale_lost = np.maximum((scales.high - scales.low)[:, None] / 2 / scale, 4 * _ROUNDINGS)
+        lost = (high - low) / 2 * np.abs(scale * gates) + scale_lost * np.abs(hidden)
         down = args.down * args.down_scale[:, None]
     slack = products(lost, np.abs(down), experts) + summation_slack(hidden, down, experts)
     sums = _summed(products(hidden, down, experts), slack, tokens, out)
