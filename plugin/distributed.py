@@ -42,7 +42,7 @@ def _destinations(arguments: tuple[Any, ...], ranks: int) -> tuple[Tensor, list[
         fits = f"0 to {total - 1}, or {total} for a choice to skip"
         raise ArgumentError(refusal(_NAME, "topk_ids", f"holds {stray[0].item()}", fits))
     wanted = (ids // len(down) == torch.arange(ranks, device=ids.device)[:, None, None]).any(-1)
-    tracked = sum(torch.is_grad_enabled() and each.requires_grad for each in (x, x, weights))
+    tracked = 2 * x.requires_grad + weights.requires_grad if torch.is_grad_enabled() else 0  # a bit for each
     return wanted, [len(down), x.shape[1], ids.shape[1], call.args.x.dtype.ge, tracked]
 
 
