@@ -7,10 +7,11 @@ import torch
 
 from moefuse.graph_ops import DType
 from moefuse.kernels.cpu import current_target, native
-from moefuse.kernels.cpu.codegen.dots import accumulate, sum_type
+from moefuse.kernels.cpu.codegen.dots import zeros
 from moefuse.kernels.cpu.codegen.emit import I32, Library, Variable
+from moefuse.kernels.cpu.codegen.register_tile import add_trip
 from moefuse.kernels.cpu.threads import Driver
-from moefuse.kernels.cpu.tiles import TILE_ROWS, Geometry
+from moefuse.kernels.cpu.tiles import UNROLL, WORD, Geometry
 
 _ITEM_BYTES = (4 << 20) + 5 * 512  # no power of two, at which the streams would share cache sets
 _ITEMS = 128
@@ -59,19 +60,13 @@ def read_bandwidth() -> float:
 def peak_rate(dtype: DType) -> float:
     """Operations per second of the register tile alone, on operands in the first-level cache."""
     library, geometry = Library(current_target()), Geometry.of(current_target(), dtype)
-    kind, lanes = sum_type(geometry), geometry.lanes
     with library.item_loop(["memory"], ["memory"]) as (routine, args, _):
-        sums = [[Variable(routine.constant(0, kind, lanes)) for _ in range(geometry.vectors)] for _ in range(TILE_ROWS)]
-        with routine.loop(0, _REPEATS * _WORDS, 2) as step:
-            for half in range(2):
-                line = args.memory + (step & _WORDS - 1) * 256 + half * 256
-                weights = [(line + 4 * lanes * v).load(kind, lanes) for v in range(geometry.vectors)]
-                for row, totals in enumerate(sums):
-                    x = (line + 4 * row + 256).load(kind).splat(lanes)
-                    for total, weight in zip(totals, weights, strict=True):
-                        total.set(accumulate(geometry, total.get(), weight, x))
+        sums = zeros(routine, geometry, geometry.rows, geometry.vectors)
+        with routine.loop(0, _REPEATS * _WORDS, UNROLL) as step:
+            offset = (step & _WORDS - 1) * WORD
+            add_trip(geometry, sums, args.memory + offset, args.memory + offset * geometry.panel)
         for index, total in enumerate(total for totals in sums for total in totals):
             (args.memory + 32768 + 64 * index).store(total.get())
     memory, items = torch.zeros(65536, dtype=torch.uint8), 64 * torch.get_num_threads()
-    operations = 2 * items * _REPEATS * _WORDS * TILE_ROWS * geometry.panel * geometry.dot.depth
+    operations = 2 * items * _REPEATS * _WORDS * geometry.rows * geometry.panel * geometry.dot.depth
     return operations / _best_seconds(_linked(library), items, memory, 10)

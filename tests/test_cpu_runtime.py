@@ -42,16 +42,18 @@ def test_tasks_fit_their_scratch():
     for _ in range(20000):
         group, columns, halves = draw.randint(1, 3000), draw.randint(1, 20000), draw.randint(1, 2)
         rows = blocking.task_rows(group)
-        cost = blocking.row_cost(rows) + draw.choice([0, 9, 9999])
-        width = blocking.task_columns(rows, rows * halves, columns, cost, draw.randint(1, 64), draw.choice([64, 8192]))
+        later, threads = draw.choice([0, 9, 9999]), draw.randint(1, 64)
+        narrowest = blocking.narrowest_task(rows, draw.randint(0, 9999), columns, later, threads, 8192)
+        width = blocking.task_columns(rows * halves, columns, later, narrowest, threads)
         assert 0 < rows <= min(group, blocking.BLOCK_ROWS)
-        assert width % blocking.COLUMN_UNIT == 0 and 0 < width <= blocking.MAX_COLUMNS
-        assert rows * halves * width * 4 <= blocking.SUMS_BYTES
+        assert (width % blocking.COLUMN_UNIT == 0 or width == columns) and 0 < width <= blocking.MAX_COLUMNS
+        assert rows * halves * blocking.round_up(width, blocking.COLUMN_UNIT) * 4 <= blocking.SUMS_BYTES
 
 
 def test_a_lone_group_is_shared_and_many_small_ones_are_streamed_whole():
-    assert blocking.task_columns(1, 1, 2048, blocking.row_cost(1), 4, 8192) == 512
-    assert blocking.task_columns(1, 1, 2048, 8 * blocking.row_cost(1), 4, 8192) == 2048
+    for later_groups, width in ((0, 512), (7, 2048)):
+        narrowest = blocking.narrowest_task(1, 4096, 2048, later_groups * blocking.row_cost(1), 4, 8192)
+        assert blocking.task_columns(1, 2048, later_groups * 2048, narrowest, 4) == width
 
 
 QUANTISE = """

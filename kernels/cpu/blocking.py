@@ -1,16 +1,19 @@
 """How a grouped GEMM is cut into tasks. These are plain functions that the driver compiles as they stand."""
 
-from .tiles import LINE, TILE_ROWS, WORD
+from .tiles import BLOCK_WORDS, LINE, WORD
 
 KIB = 1024
 COLUMN_UNIT = 64  # every target's panel, strip and line divide it
-BLOCK_ROWS = 192  # with this many rows, packing is about 1% of a block's time
+ROW_UNIT = 12  # every register tile's height divides it
+BLOCK_ROWS = 264  # with this many rows, packing is 1 to 3% of a block's time
 X_BYTES = 128 * KIB  # widened rows of x are read once per panel, so they must stay in the second-level cache
-SUMS_BYTES = 768 * KIB  # sums may spill from it: tiles prefetch them, and wide tasks widen x less often
+SUMS_BYTES = 1536 * KIB  # sums may spill from it: tiles prefetch them, and wide tasks widen x less often
 MAX_COLUMNS = 4096
-TASKS_AHEAD = 4  # each thread has about this many left at any time, so tasks shrink towards the end
+TASK_PERCENT = 70  # of a thread's share of the work that is left, so tasks shrink towards the end
+TASK_WORK = 8 << 20  # multiply-adds; in smaller tasks, widening x again costs more than the balance gains
 STREAM_BYTES = 8 * KIB  # shorter runs of a [K, N] weight's rows read memory slowly
 STREAM_ROWS = 32  # with more rows than this, reading is not what takes the time
+RUN_BYTES = 2 * LINE  # so for them, prefetching takes only this much of a row at a time, and leaves the cache to x
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -34,13 +37,15 @@ def few_rows(exact: bool, k_contiguous: bool) -> int:
     return 12 if exact and k_contiguous else 4
 
 
-def block_words(exact: bool, k_contiguous: bool) -> int:
-    """Words along K that are packed at a time: a strip of them fills half of the first-level cache."""
-    return 128 if not exact else 256 if k_contiguous else 64
+def block_words(rows: int, exact: bool, k_contiguous: bool) -> int:
+    """Words along K that are packed at a time. Few rows wait for memory, so all that is prefetched must stay near."""
+    if rows > STREAM_ROWS:
+        return BLOCK_WORDS
+    return 128 if not exact else BLOCK_WORDS if k_contiguous else 64
 
 
 def task_rows(rows: int) -> int:
-    return min(even_part(rows, BLOCK_ROWS, TILE_ROWS), rows)
+    return min(even_part(rows, BLOCK_ROWS, ROW_UNIT), rows)
 
 
 def row_cost(rows: int) -> int:
@@ -58,15 +63,18 @@ def most_columns(sum_rows: int) -> int:
     return max(min(SUMS_BYTES // (sum_rows * WORD), MAX_COLUMNS) // COLUMN_UNIT, 1) * COLUMN_UNIT
 
 
-def task_columns(rows: int, sum_rows: int, columns: int, cost_left: int, threads: int, stream_columns: int) -> int:
-    """Columns per task for a block of `rows`, when its row cost and those of all later blocks make `cost_left`."""
+def narrowest_task(rows: int, depth: int, columns: int, later_cost: int, threads: int, stream_columns: int) -> int:
+    """Columns that are worth a task, but no more than a thread's share of this block and the later ones."""
+    worthwhile = max(TASK_WORK // max(rows * depth, 1), stream_columns if rows <= STREAM_ROWS else 1)
+    return min(worthwhile, ceil_div((row_cost(rows) + later_cost) * columns, threads * row_cost(rows)))
+
+
+def task_columns(sum_rows: int, left: int, later: int, narrowest: int, threads: int) -> int:
+    """Of the next task, when a block has columns `left`, and later blocks take as long as `later` more would."""
     most = most_columns(sum_rows)
     if threads > 1:
-        share = ceil_div(cost_left * columns, threads * row_cost(rows))
-        narrowest = stream_columns if rows <= STREAM_ROWS else COLUMN_UNIT
-        balanced = max(share // TASKS_AHEAD, min(narrowest, share))
-        most = min(most, round_up(max(balanced, 1), COLUMN_UNIT))
-    return even_part(columns, most, COLUMN_UNIT)
+        most = min(most, round_up(max((left + later) * TASK_PERCENT // (100 * threads), narrowest, 1), COLUMN_UNIT))
+    return min(even_part(left, most, COLUMN_UNIT), left)
 
 
 def direct_x_stride(depth: int, dot_depth: int) -> int:

@@ -14,7 +14,7 @@ from .jobs import HEAD_SIZE, MAX_RING_SLOTS, SCATTER, SPLIT_K, SWIGLU, Epilogue,
 from .launch import address_of, float_bits
 from .targets import Target
 from .threads import Driver
-from .tiles import CHUNK, DIRECT_ROWS, LINE, TILE_ROWS, WORD, Geometry
+from .tiles import BLOCK_WORDS, CHUNK, DIRECT_ROWS, LINE, WORD, X_STRIDE, Geometry
 
 _RING_BYTES = 4 << 20  # beyond two slots, the ring only saves threads a short wait
 _TOTALS_BYTES = 4 << 20  # of one thread's float32 token sums
@@ -66,13 +66,12 @@ class Gemm:
             **native.load("codegen.gemm:layout_routines", target, dtype, layout.k_contiguous, layout.chunked),
             **native.load("codegen.epilogues:routines", target, epilogue),
         }
-        self._tiles = array("q", (routines.get(f"tile{rows}", 0) for rows in range(TILE_ROWS + 1)))
+        self._tiles = array("q", (routines.get(f"tile{rows}", 0) for rows in range(geometry.rows + 1)))
         self._directs = array("q", (routines.get(f"direct{rows}", 0) for rows in range(DIRECT_ROWS + 1)))
         self._streams = array("q", map(geometry.streams, range(DIRECT_ROWS + 1)))
 
         few_rows = 0 if layout.chunked or kind == SPLIT_K else blocking.few_rows(dtype is INT8, layout.k_contiguous)
         block_rows = min(blocking.BLOCK_ROWS, shape.slots)
-        block_words = blocking.block_words(dtype is INT8, layout.k_contiguous)
         strip = geometry.strip(layout.k_contiguous)
         scatter_columns = _scatter_columns(shape, threads, min(ceil_div(shape.slots, shape.groups), block_rows))
         widest = scatter_columns if kind == SCATTER else min(round_up(shape.columns, COLUMN_UNIT), blocking.MAX_COLUMNS)
@@ -87,12 +86,12 @@ class Gemm:
             "x_at": max(
                 direct_rows * blocking.direct_x_stride(shape.depth, geometry.dot.depth),
                 blocking.X_BYTES,
-                block_rows * padded_stride(block_words * WORD),
+                block_rows * X_STRIDE,
             ),
             "sums_at": sums_size,
             "chains_at": 0 if layout.k_contiguous else geometry.chains * direct_rows * sums_stride,
-            "panels_at": strip * block_words * WORD,
-            "staging_at": strip * block_words * WORD,
+            "panels_at": strip * (BLOCK_WORDS + 1) * WORD,
+            "staging_at": strip * BLOCK_WORDS * WORD,
             "zeros_at": halves * widest * dtype.size,
             "totals_at": shape.out_rows * sums_stride if kind == SCATTER else 0,
         }
@@ -112,6 +111,7 @@ class Gemm:
             clamp_bits=float_bits(clamp),
             dot_depth=geometry.dot.depth,
             lanes=geometry.lanes,
+            tile_rows=geometry.rows,
             panel=geometry.panel,
             strip=strip,
             chains=geometry.chains,
@@ -119,7 +119,6 @@ class Gemm:
             slab=geometry.slab,
             streams=address_of(self._streams),
             few_rows=few_rows,
-            block_words=block_words,
             scatter_columns=scatter_columns,
             ring_slots=ring_slots,
             ring_slot_size=ring_slot_size,

@@ -58,6 +58,7 @@ class GemmPlan(NamedTuple):
     # The target's geometry
     dot_depth: int
     lanes: int
+    tile_rows: int
     panel: int
     strip: int
     chains: int
@@ -67,7 +68,6 @@ class GemmPlan(NamedTuple):
 
     # Blocking
     few_rows: int
-    block_words: int
     scatter_columns: int
     ring_slots: int
     ring_slot_size: int

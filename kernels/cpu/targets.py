@@ -37,6 +37,7 @@ class Target:
     features: tuple[str, ...]
     int8_dot: Dot = INT16_DOT
     bfloat16_dot: Dot = FMA
+    crosses_int8: bool = False  # see codegen/register_tile.py
     triple: str = llvm.get_process_triple()
     # Keeps the tiles and the arithmetic but spells dot instructions out, so that any CPU can check them.
     emulated: bool = False
@@ -68,7 +69,7 @@ TARGETS = {
         Target("avx512-vnni", 16, 32, (*_AVX512, "avx512vnni"), VNNI_DOT),
         Target("avx512", 16, 32, _AVX512),
         Target("avx2-vnni", 8, 16, (*_AVX2, "avxvnni"), VNNI_DOT),
-        Target("avx2", 8, 16, _AVX2),
+        Target("avx2", 8, 16, _AVX2, crosses_int8=True),
         Target("arm-dotprod", 4, 32, ("dotprod",), ARM_DOT),
         Target("generic", 4, 16, ()),
     )

@@ -8,7 +8,8 @@ from .targets import Dot, Target
 
 LINE = 64  # bytes in a cache line
 WORD = 4  # bytes in one lane of a dot instruction's operand
-TILE_ROWS = 6  # of the register tile; with `vectors` columns its sums fill three quarters of the registers
+BLOCK_WORDS = 256  # the most that the register tile takes along K at a time
+X_STRIDE = BLOCK_WORDS * WORD + LINE  # of the rows that it reads; as a constant, it needs no register for each
 DIRECT_ROWS = 4  # of the tiles that read weights in place, which need registers for widening them
 UNROLL = 4  # words per trip of the register tile's loop
 # Memory reads twice as fast as a few long streams, far apart, than as several that share pages or keep restarting.
@@ -22,10 +23,16 @@ class Geometry(NamedTuple):
     dot: Dot
     lanes: int
     vectors: int  # across the register tile
+    crossed: bool
 
     @classmethod
     def of(cls, target: Target, dtype: DType) -> "Geometry":
-        return cls(dtype, target.dot(dtype), target.lanes, target.registers // 8)
+        return cls(dtype, target.dot(dtype), target.lanes, target.registers // 8, dtype is INT8 and target.crosses_int8)
+
+    @property
+    def rows(self) -> int:
+        """Of the register tile. Its sums fill the registers that its operands leave."""
+        return 4 if self.crossed else 6
 
     @property
     def panel(self) -> int:

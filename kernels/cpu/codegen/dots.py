@@ -8,7 +8,7 @@ from moefuse.graph_ops.dtypes import BFLOAT16, INT8
 
 from ..targets import ARM_DOT, BF16_DOT, FMA, INT16_DOT, VNNI_DOT
 from ..tiles import Geometry
-from .emit import F32, I8, I16, I32, Value, vector
+from .emit import F32, I8, I16, I32, Routine, Value, Variable, vector
 from .numerics import widen
 
 
@@ -63,6 +63,20 @@ def _dot(geometry: Geometry, sums: Value, weights: Value, x: Value) -> Value:
 def accumulate(geometry: Geometry, sums: Value, weights: Value, x: Value) -> Value:
     # LLVM would reorder the steps and regroup integer additions, which needs more registers than a tile leaves.
     return _dot(geometry, sums, weights, x).pinned()
+
+
+def zeros(routine: Routine, geometry: Geometry, rows: int, columns: int) -> list[list[Variable]]:
+    zero = routine.constant(0, sum_type(geometry), geometry.lanes)
+    return [[Variable(zero) for _ in range(columns)] for _ in range(rows)]
+
+
+def add_products(geometry: Geometry, sums: list[Variable], weights: list[Value], x: Value) -> None:
+    for total, weight in zip(sums, weights, strict=True):
+        total.set(accumulate(geometry, total.get(), weight, x))
+
+
+def broadcast(geometry: Geometry, word: Value) -> Value:
+    return word.load(sum_type(geometry)).splat(geometry.lanes)
 
 
 def _zip(a: Value, b: Value, block: int) -> list[Value]:

@@ -12,30 +12,17 @@ from llvmlite import ir
 from moefuse.graph_ops.dtypes import DType
 
 from ..targets import Target
-from ..tiles import CHUNK, DIRECT_ROWS, LINE, STREAMS, TILE_ROWS, UNROLL, WORD, Geometry
-from .dots import accumulate, column_operands, operands, sum_lanes, sum_type, transpose
-from .emit import I32, I64, PTR, Library, Routine, Span, Value, Variable, concatenate, vector
+from ..tiles import CHUNK, DIRECT_ROWS, LINE, STREAMS, WORD, Geometry
+from .dots import accumulate, add_products, broadcast, column_operands, operands, sum_lanes, sum_type, transpose, zeros
+from .emit import I32, I64, PTR, Library, Span, Value, Variable, concatenate, vector
 from .numerics import STORED
-
-
-def _zeros(routine: Routine, geometry: Geometry, rows: int, columns: int) -> list[list[Variable]]:
-    zero = routine.constant(0, sum_type(geometry), geometry.lanes)
-    return [[Variable(zero) for _ in range(columns)] for _ in range(rows)]
-
-
-def _add_products(geometry: Geometry, sums: list[Variable], weights: list[Value], x: Value) -> None:
-    for total, weight in zip(sums, weights, strict=True):
-        total.set(accumulate(geometry, total.get(), weight, x))
-
-
-def _broadcast(geometry: Geometry, word: Value) -> Value:
-    return word.load(sum_type(geometry)).splat(geometry.lanes)
+from .register_tile import tiles
 
 
 def _widen_row(library: Library, geometry: Geometry) -> None:
-    """Pads with zeros to a whole line of elements. Returns what unsigned weights add to the row's sums."""
-    with library.routine("widen_row", PTR, I64, PTR) as routine:
-        source, count, words = routine.args
+    """Pads with zeros to a whole line of elements. Returns what unsigned weights, or a crossed tile, add to its sums."""
+    with library.routine("widen_row", PTR, I64, PTR, I64) as routine:
+        source, count, words, for_tile = routine.args
         total = Variable(routine.constant(0, I32, geometry.lanes))
 
         def convert(span: Span) -> None:
@@ -45,17 +32,22 @@ def _widen_row(library: Library, geometry: Geometry) -> None:
                 (words + (span.start / geometry.dot.depth + index * geometry.lanes) * WORD).store(operand)
                 if geometry.dot.unsigned_weights:
                     total.set(accumulate(geometry, total.get(), operand.like(0x80808080), operand))
+                elif geometry.crossed:
+                    total.set(
+                        accumulate(geometry, total.get(), operand.view(I64).shift_in_zeros(32).view(I32), operand)
+                    )
 
         routine.over(count, geometry.line, convert)
-        routine.result.set(total.get().reduce("add").cast("sext", I64))
+        correction = total.get().reduce("add").cast("sext", I64)
+        routine.result.set(correction * for_tile if geometry.crossed else correction)
 
 
 def _pack(library: Library, geometry: Geometry, k_contiguous: bool, chunked: bool) -> None:
-    """Turns one strip of weights into panels, each [words, panel columns]."""
+    """Turns one strip of weights into panels, each [1 + words, panel columns]."""
     with library.routine("pack", PTR, I64, I64, I64, PTR) as routine:
         weights, row_stride, chunk_stride, words, panels = routine.args
         size, element, lanes, depth = geometry.dtype.size, STORED[geometry.dtype], geometry.lanes, geometry.dot.depth
-        step = geometry.panel * WORD
+        step, strip = geometry.panel * WORD, geometry.strip(k_contiguous)
 
         def load(row: Value, start: Value, count: int) -> Value:
             if not chunked:
@@ -64,57 +56,35 @@ def _pack(library: Library, geometry: Geometry, k_contiguous: bool, chunked: boo
             run = min(count, CHUNK)
             return concatenate([(first + chunk_stride * chunk).load(element, run) for chunk in range(count // run)])
 
+        def line_at(word: Value | int, column: int) -> Value:
+            panel, within = divmod(column, geometry.panel)
+            return panels + ((words + 1) * panel + word + 1) * step + within * WORD
+
+        def put(word: Value, column: int, neighbours: list[Value]) -> None:
+            """The same columns of words that follow each other."""
+            for index, operand in enumerate(neighbours):
+                line_at(word + index, column).store(operand)
+                if geometry.crossed and index % 2:
+                    total = crossings[column // lanes]
+                    total.set(accumulate(geometry, total.get(), neighbours[index - 1], operand))
+
+        def across(word: Value, column: int) -> list[Value]:
+            rows = [load(word * depth + k, routine.constant(column), geometry.piece) for k in range(depth)]
+            return column_operands(geometry, rows)
+
+        (crossings,) = zeros(routine, geometry, 1, strip // lanes)
         if k_contiguous:
-            with routine.loop(0, geometry.panel, lanes) as column, routine.loop(0, words, lanes) as word:
-                rows = [operands(geometry, load(column + n, word * depth, geometry.piece))[0] for n in range(lanes)]
-                for index, operand in enumerate(transpose(rows)):
-                    (panels + (word + index) * step + column * WORD).store(operand)
-            return
-        strip, count = geometry.strip(k_contiguous), geometry.piece
-        with routine.loop(0, words) as word:
-            for first in range(0, strip, count):
-                rows = [load(word * depth + k, routine.constant(first), count) for k in range(depth)]
-                for index, operand in enumerate(column_operands(geometry, rows)):
-                    panel, within = divmod(first + index * lanes, geometry.panel)
-                    (panels + (words * panel + word) * step + within * WORD).store(operand)
-
-
-def _tile(library: Library, geometry: Geometry, rows: int) -> None:
-    """Adds rows x one panel to the sums, or starts them. Meanwhile it prefetches the weights that come next."""
-    with library.routine(f"tile{rows}", PTR, I64, PTR, I64, PTR, I64, I64, PTR) as routine:
-        x, x_stride, panel, words, out, out_stride, started, cursor = routine.args
-        kind, vector_size = sum_type(geometry), geometry.lanes * WORD
-        address, left = Variable(cursor.load(PTR)), Variable((cursor + 8).load(I64))
-        run, jump, pace = ((cursor + 8 * field).load(I64) for field in (2, 3, 4))
-        for row in range(rows):
-            for offset in range(0, geometry.panel * WORD, LINE):
-                (out + out_stride * row + offset).prefetch()
-        sums = _zeros(routine, geometry, rows, geometry.vectors)
-        with routine.loop(0, words, UNROLL) as first:
-            for _ in range(geometry.prefetches):
-                address.get().prefetch(2)
-                address.set(address.get() + pace)
-                left.set(left.get() - pace)
-            ended = left.get() < 1
-            address.set(address.get().unless(ended, address.get() + left.get() + jump))
-            left.set(left.get().unless(ended, run))
-            for word in (first + step for step in range(UNROLL)):
-                line = panel + word * (geometry.panel * WORD)
-                weights = [(line + v * vector_size).load(kind, geometry.lanes) for v in range(geometry.vectors)]
-                for row in range(rows):
-                    _add_products(geometry, sums[row], weights, _broadcast(geometry, x + x_stride * row + word * WORD))
-        cursor.store(address.get())
-        (cursor + 8).store(left.get())
-        places = [
-            (out + out_stride * row + v * vector_size, total)
-            for row in range(rows)
-            for v, total in enumerate(sums[row])
-        ]
-        with routine.when(started > 0):
-            for place, total in places:
-                total.set(place.load(kind, geometry.lanes) + total.get())
-        for place, total in places:
-            place.store(total.get())
+            for column in range(0, strip, lanes):
+                with routine.loop(0, words, lanes) as word:
+                    rows = [load(routine.constant(column + n), word * depth, geometry.piece) for n in range(lanes)]
+                    put(word, column, transpose([operands(geometry, row)[0] for row in rows]))
+        else:
+            with routine.loop(0, words, 2) as word:
+                for column in range(0, strip, geometry.piece):
+                    for index, pair in enumerate(zip(across(word, column), across(word + 1, column), strict=True)):
+                        put(word, column + index * lanes, list(pair))
+        for index, total in enumerate(crossings if geometry.crossed else ()):
+            line_at(-1, index * lanes).store(total.get() * -1)
 
 
 def _direct_along_k(library: Library, geometry: Geometry, rows: int) -> None:
@@ -128,7 +98,7 @@ def _direct_along_k(library: Library, geometry: Geometry, rows: int) -> None:
         with routine.loop(first, last) as turn:
             columns = [(turn + length * stream).at_most(count - 1) for stream in range(streams)]
             sources = [weights + column * row_stride for column in columns]
-            sums = _zeros(routine, geometry, rows, streams)
+            sums = zeros(routine, geometry, rows, streams)
 
             def step(span: Span) -> None:
                 for source in sources:
@@ -138,7 +108,7 @@ def _direct_along_k(library: Library, geometry: Geometry, rows: int) -> None:
                     pieces = [operands(geometry, (line + k * size).load(element, geometry.piece))[0] for line in lines]
                     words = x + span.start * (WORD // geometry.dot.depth) + k * WORD // geometry.dot.depth
                     for row in range(rows):
-                        _add_products(geometry, sums[row], pieces, (words + x_stride * row).load(kind, geometry.lanes))
+                        add_products(geometry, sums[row], pieces, (words + x_stride * row).load(kind, geometry.lanes))
 
             routine.over(depth, geometry.line, step)
             for row in range(rows):
@@ -150,15 +120,15 @@ def _direct_along_k(library: Library, geometry: Geometry, rows: int) -> None:
 def _direct_along_n(library: Library, geometry: Geometry, rows: int) -> None:
     """Adds one slab of [K, N] weights to the sums. It writes whole lines of columns.
 
-    The slab's rows start at `first_k`, with a step between words and one within them. Those past K read `zeros`.
+    The slab's rows start at `first_k`, with a step between words and one within them. Those past K read `blank`.
     """
     kind, element, size = sum_type(geometry), STORED[geometry.dtype], geometry.dtype.size
     lanes, depth, slab = geometry.lanes, geometry.dot.depth, geometry.slab
     with library.routine(f"direct{rows}", PTR, I64, PTR, I64, I64, PTR, I64, I64, PTR, I64, I64, I64, I64) as routine:
-        x, x_stride, weights, row_stride, total_depth, out, out_stride, count, zeros, *steps = routine.args
+        x, x_stride, weights, row_stride, total_depth, out, out_stride, count, blank, *steps = routine.args
         first_k, word_step, row_step, ahead = steps
         ks = [first_k + word_step * word + row_step * within for word in range(slab) for within in range(depth)]
-        sources = [zeros.unless(k < total_depth, weights + k * row_stride) for k in ks]
+        sources = [blank.unless(k < total_depth, weights + k * row_stride) for k in ks]
         part, words = ir.IntType(8 * WORD // depth), routine.stack(vector(kind, rows * slab))
         for at, (row, k) in enumerate(product(range(rows), ks)):
             value = (x + x_stride * row).at(k.at_most(total_depth - 1), part)
@@ -177,8 +147,8 @@ def _direct_along_n(library: Library, geometry: Geometry, rows: int) -> None:
                     stored = [(line + first * size).load(element, run) for line in lines[word * depth :][:depth]]
                     weights = column_operands(geometry, stored)
                     for row in range(rows):
-                        _add_products(
-                            geometry, sums[row], weights, _broadcast(geometry, words + (row * slab + word) * WORD)
+                        add_products(
+                            geometry, sums[row], weights, broadcast(geometry, words + (row * slab + word) * WORD)
                         )
                 for row in range(rows):
                     for place, total in zip(places[row], sums[row], strict=True):
@@ -205,8 +175,8 @@ def shared_routines(target: Target, dtype: DType) -> str:
     library, geometry = Library(target), Geometry.of(target, dtype)
     _widen_row(library, geometry)
     _sum_chains(library, geometry)
-    for rows in range(1, TILE_ROWS + 1):
-        _tile(library, geometry, rows)
+    for rows in range(1, geometry.rows + 1):
+        tiles(library, geometry, rows)
     return str(library)
 
 

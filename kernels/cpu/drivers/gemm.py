@@ -1,6 +1,15 @@
 """The grouped GEMM's worker. Every thread walks the same list of tasks and does the ones whose number it draws."""
 
-from ..blocking import COLUMN_UNIT, STREAM_BYTES, padded_stride, round_up, row_cost, task_columns, task_rows
+from ..blocking import (
+    COLUMN_UNIT,
+    STREAM_BYTES,
+    narrowest_task,
+    padded_stride,
+    round_up,
+    row_cost,
+    task_columns,
+    task_rows,
+)
 from ..jobs import CORRECTIONS_AT, RING_AT, SCATTER, SPLIT_K, SWIGLU
 from ..tiles import WORD
 from .machine import (
@@ -124,10 +133,10 @@ def _worker(address: int) -> None:
     if plan.kind == SCATTER:
         _scatter(plan, job, address, scratch)
         return
-    cost_left = 0
+    later_cost, halves = 0, 2 if plan.kind == SWIGLU else 1
     for group in range(plan.groups):
         start, end = _group_rows(plan, job, group)
-        cost_left += row_cost(end - start) if end > start else 0
+        later_cost += row_cost(end - start) if end > start else 0
     stream_columns = COLUMN_UNIT if plan.k_contiguous else STREAM_BYTES // plan.size
     stride = plan.columns * plan.out_size
     drawn, task, number = fetch_add(address + NEXT_TASK, 1), 0, 0
@@ -138,12 +147,12 @@ def _worker(address: int) -> None:
         step = task_rows(end - start)
         for row in steps(start, end, step):
             rows = min(step, end - row)
-            width = task_columns(
-                rows, rows * (2 if plan.kind == SWIGLU else 1), plan.columns, cost_left, job.threads, stream_columns
-            )
-            for column in steps(0, plan.columns, width):
+            later_cost = max(later_cost - row_cost(rows), 0)
+            narrowest = narrowest_task(rows, plan.depth, plan.columns, later_cost, job.threads, stream_columns)
+            column, later = 0, later_cost * plan.columns // row_cost(rows)
+            while column < plan.columns:
+                columns = task_columns(rows * halves, plan.columns - column, later, narrowest, job.threads)
                 if task == drawn:
-                    columns = min(width, plan.columns - column)
                     if plan.kind == SWIGLU:
                         _swiglu_task(plan, job, address, scratch, number, group, row, rows, column, columns)
                     else:
@@ -154,9 +163,8 @@ def _worker(address: int) -> None:
                         )
                         _run_block(plan, job, scratch, group, row, rows, column, columns, out, stride)
                     drawn = fetch_add(address + NEXT_TASK, 1)
-                task += 1
+                task, column = task + 1, column + columns
             number += 1
-            cost_left -= row_cost(rows)
 
 
 def generate() -> str:

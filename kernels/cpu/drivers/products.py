@@ -6,9 +6,9 @@ import numba
 from numba.extending import register_jitable
 
 from .. import blocking
-from ..blocking import X_BYTES, ceil_div, direct_x_stride, even_part, padded_stride, round_up
+from ..blocking import RUN_BYTES, STREAM_ROWS, X_BYTES, block_words, ceil_div, direct_x_stride, even_part, round_up
 from ..jobs import CORRECTIONS_AT, HEADER_FIELDS, GemmJob, GemmPlan
-from ..tiles import AHEAD, CHUNK, DIRECT_ROWS, LINE, TILE_ROWS, UNROLL, WORD
+from ..tiles import AHEAD, CHUNK, DIRECT_ROWS, LINE, UNROLL, WORD, X_STRIDE
 from .machine import compiled, invoke, load, memcpy, memset, record, steps, store
 
 for _function in vars(blocking).values():
@@ -50,7 +50,7 @@ def _weight_at(plan: Plan, block: BlockArgument, k: int, column: int) -> int:
 def _widen(plan: Plan, job: Job, scratch: int, block: BlockArgument, k: int, depth: int, out: int, stride: int) -> None:
     for row in range(block.rows):
         source = block.x + (indexed(job.sources, block.first_row + row) * plan.depth + k) * plan.size
-        correction = invoke(plan.widen_row, (source, depth, out + row * stride))
+        correction = invoke(plan.widen_row, (source, depth, out + row * stride, int(block.rows > plan.few_rows)))
         place = scratch + CORRECTIONS_AT + 8 * row
         store(place, correction + (load(place) if k else 0))
 
@@ -138,7 +138,7 @@ def _aim_prefetch(plan: Plan, cursor: int, block: BlockArgument, k: int, depth: 
     rows, length = (columns, depth * plan.size) if plan.k_contiguous else (depth, columns * plan.size)
     run, stride = (rows * CHUNK, plan.chunk_stride) if plan.chunked else (length, plan.row_stride)
     consumed = UNROLL * plan.dot_depth * plan.panel * plan.size
-    pace = min(ceil_div(consumed, plan.prefetches * ceil_div(block.rows, TILE_ROWS)), LINE)
+    pace = min(ceil_div(consumed, plan.prefetches * ceil_div(block.rows, plan.tile_rows)), LINE)
     exists = depth > 0 and columns > 0
     store(cursor, _weight_at(plan, block, k, column) if exists else cursor)
     store(cursor + 8, run if exists else 1)
@@ -153,45 +153,46 @@ def _multiply_panel(
     cursor: int,
     block: BlockArgument,
     x: int,
-    x_stride: int,
     panel: int,
     words: int,
     sums: int,
     started: int,
 ) -> None:
-    tiles = ceil_div(block.rows, TILE_ROWS)
+    tiles = ceil_div(block.rows, plan.tile_rows)
     short, taller = divmod(block.rows, tiles)  # tiles of nearly equal height: a very low one would idle the pipes
-    for tile in range(tiles):
-        rows = short + (tile < taller)
-        invoke(load(plan.tiles + 8 * rows), (x, x_stride, panel, words, sums, block.sums_stride, started, cursor))
-        x, sums = x + rows * x_stride, sums + rows * block.sums_stride
+    for rows, count in ((short + 1, taller), (short, tiles - taller)):
+        if count:
+            invoke(load(plan.tiles + 8 * rows), (x, count, panel, words, sums, block.sums_stride, started, cursor))
+            x, sums = x + count * rows * X_STRIDE, sums + count * rows * block.sums_stride
 
 
 @compiled
 def _packed(plan: Plan, job: Job, scratch: int, block: BlockArgument) -> None:
-    step = plan.block_words * plan.dot_depth
-    x_stride = padded_stride(plan.block_words * WORD)
+    step = block_words(block.rows, plan.size == 1, plan.k_contiguous) * plan.dot_depth
+    span = plan.strip  # columns that are prefetched together
+    if not plan.k_contiguous:
+        span = max(RUN_BYTES // plan.size, span) if block.rows > STREAM_ROWS else block.columns
     # Walk the weights in long runs: along K where it is contiguous, else along N.
-    reach = step * max(X_BYTES // (block.rows * x_stride), 1) if plan.k_contiguous else step
+    reach = step * max(X_BYTES // (block.rows * X_STRIDE), 1) if plan.k_contiguous else step
     for first_k in steps(0, block.depth, reach):
         depth = min(reach, block.depth - first_k)
         next_depth = min(reach, block.depth - first_k - depth)
-        if not plan.k_contiguous:
-            _aim_prefetch(plan, scratch, block, first_k + depth, next_depth, 0, block.columns)
         for column in steps(0, block.columns, plan.strip):
-            if plan.k_contiguous and column + plan.strip < block.columns:
-                _aim_prefetch(plan, scratch, block, first_k, depth, column + plan.strip, plan.strip)
-            elif plan.k_contiguous:
-                _aim_prefetch(plan, scratch, block, first_k + depth, next_depth, 0, plan.strip)
+            if column % span == 0 and column + span < block.columns:
+                _aim_prefetch(
+                    plan, scratch, block, first_k, depth, column + span, min(span, block.columns - column - span)
+                )
+            elif column % span == 0:
+                _aim_prefetch(plan, scratch, block, first_k + depth, next_depth, 0, min(span, block.columns))
             for k in steps(0, depth, step):
                 words = _pack(plan, scratch, block, first_k + k, min(step, depth - k), column)
-                x = scratch + plan.x_at + k // step * block.rows * x_stride
+                x = scratch + plan.x_at + k // step * block.rows * X_STRIDE
                 if column == 0:
-                    _widen(plan, job, scratch, block, first_k + k, min(step, depth - k), x, x_stride)
+                    _widen(plan, job, scratch, block, first_k + k, min(step, depth - k), x, X_STRIDE)
                 for part in steps(0, min(plan.strip, block.columns - column), plan.panel):
-                    panel = scratch + plan.panels_at + part * words * WORD
+                    panel = scratch + plan.panels_at + part * (words + 1) * WORD
                     sums = block.sums + (column + part) * WORD
-                    _multiply_panel(plan, scratch, block, x, x_stride, panel, words, sums, first_k + k)
+                    _multiply_panel(plan, scratch, block, x, panel, words, sums, first_k + k)
 
 
 @compiled
