@@ -12,7 +12,7 @@ from llvmlite import ir
 from moefuse.graph_ops.dtypes import DType
 
 from ..targets import Target
-from ..tiles import CHUNK, DIRECT_ROWS, LINE, STREAMS, WORD, Geometry
+from ..tiles import CHUNK, DIRECT_ROWS, STREAMS, WORD, Geometry
 from .dots import accumulate, add_products, broadcast, column_operands, operands, sum_lanes, sum_type, transpose, zeros
 from .emit import I32, I64, PTR, Library, Span, Value, Variable, concatenate, vector
 from .numerics import STORED
@@ -20,7 +20,7 @@ from .register_tile import tiles
 
 
 def _widen_row(library: Library, geometry: Geometry) -> None:
-    """Pads with zeros to a whole line of elements. Returns what unsigned weights, or a crossed tile, add to its sums."""
+    """Pads with zeros to a whole line of elements. Returns what unsigned weights or a crossed tile add to its sums."""
     with library.routine("widen_row", PTR, I64, PTR, I64) as routine:
         source, count, words, for_tile = routine.args
         total = Variable(routine.constant(0, I32, geometry.lanes))
@@ -136,7 +136,8 @@ def _direct_along_n(library: Library, geometry: Geometry, rows: int) -> None:
         run = min(max(geometry.piece, 2 * lanes), geometry.line)
 
         def step(span: Span) -> None:
-            for source in sources:
+            # One row of floats leaves the CPU so little to do that it reads ahead faster by itself.
+            for source in sources if rows > 1 or kind is I32 else ():
                 (source + ahead + span.start * size).prefetch(2)
             lines = [span.readable(source, element) for source in sources]
             for first in range(0, geometry.line, run):

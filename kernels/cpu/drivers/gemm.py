@@ -133,10 +133,13 @@ def _worker(address: int) -> None:
     if plan.kind == SCATTER:
         _scatter(plan, job, address, scratch)
         return
-    later_cost, halves = 0, 2 if plan.kind == SWIGLU else 1
+    later_cost, active, halves = 0, 0, 2 if plan.kind == SWIGLU else 1
     for group in range(plan.groups):
         start, end = _group_rows(plan, job, group)
-        later_cost += row_cost(end - start) if end > start else 0
+        if end > start:
+            later_cost, active = later_cost + row_cost(end - start), active + 1
+    # Groups that all cost the same need no cutting as long as every thread gets one.
+    uncut = active - active % job.threads if later_cost == active * row_cost(1) else 0
     stream_columns = COLUMN_UNIT if plan.k_contiguous else STREAM_BYTES // plan.size
     stride = plan.columns * plan.out_size
     drawn, task, number = fetch_add(address + NEXT_TASK, 1), 0, 0
@@ -148,7 +151,9 @@ def _worker(address: int) -> None:
         for row in steps(start, end, step):
             rows = min(step, end - row)
             later_cost = max(later_cost - row_cost(rows), 0)
-            narrowest = narrowest_task(rows, plan.depth, plan.columns, later_cost, job.threads, stream_columns)
+            narrowest = plan.columns
+            if number >= uncut:
+                narrowest = narrowest_task(rows, plan.depth, plan.columns, later_cost, job.threads, stream_columns)
             column, later = 0, later_cost * plan.columns // row_cost(rows)
             while column < plan.columns:
                 columns = task_columns(rows * halves, plan.columns - column, later, narrowest, job.threads)
