@@ -114,6 +114,14 @@ class RowsJob(NamedTuple):
     grain: int
 
 
+class Activation(NamedTuple):
+    """Describes the routine that computes swiglu_group_quant's values."""
+
+    dtype: DType
+    clamped: bool
+    weighted: bool
+
+
 class SwigluArguments(NamedTuple):
     """An item is one segment of a row."""
 

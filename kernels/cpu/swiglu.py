@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Hashable
-from math import prod
+from math import inf, prod
 
 from moefuse.graph_ops.swiglu import (
     BLOCK_SIZES,
@@ -13,7 +13,7 @@ from moefuse.graph_ops.swiglu import (
 )
 
 from .blocking import ceil_div
-from .jobs import DEQUANTIZE_BLOCK, SWIGLU_SEGMENT, DequantizeArguments, SwigluArguments
+from .jobs import DEQUANTIZE_BLOCK, SWIGLU_SEGMENT, Activation, DequantizeArguments, SwigluArguments
 from .launch import ItemLoop, Kernel, Setting, address_of, float_bits, list_reader, zero_rows
 
 
@@ -22,9 +22,10 @@ def swiglu_group_quant(setting: Setting) -> Kernel:
     rows, width, mode = prod(y_spec.shape[:-1]), y_spec.shape[-1], args.quant_mode
     segments = ceil_div(width, SWIGLU_SEGMENT)
     fixed, read = (width, segments, float_bits(clamp_bound(args))), list_reader(args.group_index)
+    activation = Activation(args.x.dtype, clamp_bound(args) < inf, args.weight is not None)
 
     def item_loop(generator: str, *description: Hashable) -> ItemLoop:
-        return setting.item_loop(width // segments, f"codegen.low_bit:{generator}", args.x.dtype, *description)
+        return setting.item_loop(width // segments, f"codegen.low_bit:{generator}", activation, *description)
 
     if mode in BLOCK_SIZES:
         quantise = item_loop("block_quantise", y_spec.dtype, mode, args.round_scale)

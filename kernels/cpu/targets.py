@@ -50,6 +50,10 @@ class Target:
         return "avx2" in self.features and not self.emulated
 
     @property
+    def is_avx2(self) -> bool:
+        return self.has_x86_vectors and self.lanes == 8
+
+    @property
     def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
 

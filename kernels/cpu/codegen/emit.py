@@ -129,6 +129,8 @@ class Value:
         target = self.routine.target
         if target.emulated:
             return self
+        if self.lanes * size_of(self.element) > (register := 4 * target.lanes):
+            return concatenate([part.pinned() for part in self.split(register // size_of(self.element))])
         constraints = f"={'w' if target.is_arm else 'v' if target.lanes == 16 else 'x'},0"
         signature = ir.FunctionType(self.ir.type, [self.ir.type])
         return self._wrap(self.builder.asm(signature, "", constraints, [self.ir], side_effect=True))

@@ -8,7 +8,7 @@ from ..targets import Target
 from ..tiles import WORD
 from .emit import F32, I8, I32, I64, PTR, Library, Span, Value
 from .int8 import quantise_row
-from .numerics import activate, float_from_bits, load_floats, narrow, round_to_int, silu_divisor, swiglu
+from .numerics import activate, float_from_bits, load_floats, narrow, round_to_int, swiglu_gate, swiglu_up
 
 
 def _requantise(sums: Value, packed: Value) -> Value:
@@ -53,7 +53,7 @@ def _finish(library: Library, epilogue: Epilogue) -> None:
                 for row, scales in ((sums, scale), (sums + up_sums, scale + up_columns * WORD))
             )
             limit = float_from_bits(clamp_bits)
-            return swiglu(gate, up, limit, silu_divisor(gate, limit))
+            return swiglu_gate(gate, limit) * swiglu_up(up, limit)
 
         def write(span: Span) -> None:
             if epilogue.scale is INT64:

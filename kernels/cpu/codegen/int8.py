@@ -5,8 +5,8 @@ from moefuse.graph_ops.int8 import INT8_AMAX_FLOOR, MULTIPLIER_MASK, SIGNED_AT
 
 from ..jobs import INT8_COLUMN_RUN, Int8Arguments
 from ..targets import Target
-from .emit import F32, I8, I32, I64, Library, Routine, Span, Value, Variable, vector
-from .numerics import load_floats, magnitude, round_to_int
+from .emit import F32, I32, I64, Library, Routine, Span, Value, Variable, vector
+from .numerics import load_floats, magnitude, round_to_int, signed_bytes
 
 _POINTERS = ("source", "y", "scale")
 
@@ -18,7 +18,7 @@ def _scale(largest: Value) -> Value:
 
 def _to_int8(values: Value, scale: Value) -> Value:
     scaled = values / scale
-    return round_to_int(scaled.unless(scaled.is_nan(), 0.0)).clamp(-128, 127).cast("trunc", I8)
+    return signed_bytes(round_to_int(scaled.unless(scaled.is_nan(), 0.0)))
 
 
 def quantise_row(routine: Routine, row: Value, dtype: DType, count: Value, out: Value) -> Value:

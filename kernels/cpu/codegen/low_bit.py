@@ -1,8 +1,6 @@
 """SwiGLU with FP8, FP4 and HiFloat8 quantisation, and the way back."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from functools import reduce
 
 import numpy as np
 from llvmlite import ir
@@ -11,78 +9,30 @@ from moefuse.graph_ops.dtypes import E8M0, HIFLOAT8, DType
 from moefuse.graph_ops.formats import HIFLOAT8_KEY_SHIFT, MINIFLOATS, code_values, hifloat8_codes
 from moefuse.graph_ops.swiglu import BLOCK_FP8, BLOCK_SIZES, FP8_AMAX_FLOOR, HIFLOAT8_AMAX_FLOOR, HIFLOAT8_STATIC, MX
 
-from ..jobs import DEQUANTIZE_BLOCK, SWIGLU_SEGMENT, DequantizeArguments, SwigluArguments
+from ..jobs import DEQUANTIZE_BLOCK, SWIGLU_SEGMENT, Activation, DequantizeArguments
 from ..targets import Target
-from ..tiles import LINE
-from .emit import F32, I8, I16, I32, I64, Library, Routine, Span, Value, Variable, concatenate, vector
+from .emit import F32, I8, I16, I32, I64, Library, Span, Value, Variable, concatenate, vector
 from .numerics import (
     BIAS,
     EXPONENT_MASK,
     MANTISSA_BITS,
+    bits_of,
     float_from_bits,
-    load_floats,
     magnitude,
     magnitude_code,
     narrow,
     sign_bit,
-    silu_divisor,
-    swiglu,
+    signed_bytes,
     widen,
 )
+from .segments import STEP, Segment, segments
 
-_STEP = BLOCK_SIZES[MX]  # values handled at a time
 _NAN_SCALE = 255
 
 
-class _Segment(NamedTuple):
-    routine: Routine
-    args: Any
-    row: Value
-    first: Value  # index in all of y
-    length: Value
-    activations: Callable[[Value], Value]  # of the values from this index in the segment on
-
-
-def _may_raise_maximum(
-    args: Any, row: Value, gates: Value, ups: Value, weight: Value, count: Value, dtype: DType
-) -> Value:
-    """|gate * up| bounds an activation at a fraction of its cost, and rules out most segments of a large group."""
-    bound = Variable(row.routine.constant(0, I32, _STEP))
-    with row.routine.loop(0, count, _STEP) as start:
-        gate, up = (load_floats(Span(start, _STEP), half, dtype) for half in (gates, ups))
-        bound.set(bound.get().at_least(magnitude(gate * up * weight)))
-    known = (args.per_group + _group_of(row, args.ends, args.groups) * 4).load(I32)
-    return bound.get().reduce("smax") > known.at_most(EXPONENT_MASK - 1)  # after Inf, NaN may still come
-
-
-@contextmanager
-def _segments(library: Library, dtype: DType, only_maxima: bool = False) -> Iterator[_Segment]:
-    pointers = ("x", "weight", "y", "y_scale", "y_origin", "ends", "per_group")
-    with library.item_loop(SwigluArguments._fields, pointers) as (routine, args, item), ExitStack() as scope:
-        row = item / args.segments
-        column = (item - row * args.segments) * SWIGLU_SEGMENT
-        count, limit = (args.width - column).at_most(SWIGLU_SEGMENT), float_from_bits(args.clamp_bits)
-        weight = Variable(routine.constant(1.0, F32))
-        with routine.when(args.weight.is_given()):
-            weight.set((args.weight + row * 4).load(F32))
-        gates = args.x + (row * args.width * 2 + column) * dtype.size
-        ups = gates + args.width * dtype.size
-        if only_maxima:
-            scope.enter_context(routine.when(_may_raise_maximum(args, row, gates, ups, weight.get(), count, dtype)))
-        # The exponentials get a loop of their own: in one long chain of operations, the CPU could overlap few values.
-        divisors = routine.stack(vector(F32, SWIGLU_SEGMENT))
-        with routine.loop(0, count, _STEP) as start:
-            span = Span(start, _STEP)
-            for offset in range(0, _STEP * dtype.size, LINE):
-                (ups + start * dtype.size + offset).prefetch(2)
-            span.store(divisors, silu_divisor(load_floats(span, gates, dtype), limit))
-
-        def activations(start: Value) -> Value:
-            span = Span(start, _STEP)
-            gate, up = (load_floats(span, half, dtype) for half in (gates, ups))
-            return swiglu(gate, up, limit, span.load(divisors, F32)) * weight.get()
-
-        yield _Segment(routine, args, row, row * args.width + column, count, activations)
+def _folded(bits: Value) -> Value:
+    """The largest of each lane, over the registers that a step's values fill."""
+    return reduce(Value.at_least, bits.split(bits.routine.target.lanes))
 
 
 def _group_of(row: Value, ends: Value, groups: Value) -> Value:
@@ -124,80 +74,83 @@ def _fp4_scale(largest: Value, out: DType) -> tuple[Value, Value]:
 def _encode(values: Value, out: DType, finite: bool) -> Value:
     """The bytes of scaled values. Blocks known to be finite skip the cases for Inf and NaN."""
     form, bits = MINIFLOATS[out], magnitude(values)
+    signs = signed_bytes(values.view(I32)) & 0x80
     if out.bits == 4:
         if not finite:
             return values.routine.constant(0, I8, values.lanes // 2)
-        saturated = bits.at_most(int(np.float32(form.max_value).view(np.int32)))
-        pairs = (magnitude_code(saturated, form) | sign_bit(values, 4)).cast("trunc", I8).view(I16)
+        codes = signed_bytes(magnitude_code(bits.at_most(bits_of(form.max_value)), form))
+        pairs = codes.view(I16) | signs.view(I16).shift_in_zeros(4)
         return (pairs | pairs.shift_in_zeros(4)).cast("trunc", I8)
     code = magnitude_code(bits, form)
     if finite:
-        return (code | sign_bit(values, 8)).cast("trunc", I8)
+        return signed_bytes(code) | signs
     code = code.unless(bits.equals(EXPONENT_MASK), form.max_code + 1) | sign_bit(values, 8)
     return code.unless(bits > EXPONENT_MASK, 0x7F).cast("trunc", I8)
 
 
-def block_quantise(target: Target, dtype: DType, out: DType, mode: int, round_scale: bool) -> str:
-    library, block = Library(target), BLOCK_SIZES[mode]
-    with _segments(library, dtype) as segment:
+def block_quantise(target: Target, activation: Activation, out: DType, mode: int, round_scale: bool) -> str:
+    library, block, dtype = Library(target), BLOCK_SIZES[mode], activation.dtype
+    with segments(library, activation) as segment:
         routine, args = segment.routine, segment.args
         activations = routine.stack(vector(F32, SWIGLU_SEGMENT))
-        maxima = routine.stack(vector(I32, SWIGLU_SEGMENT // block))
+        maxima, multipliers = (routine.stack(vector(kind, SWIGLU_SEGMENT // block)) for kind in (I32, F32))
+        largest = Variable(routine.constant(0, I32, target.lanes))
 
-        def largest_of(first: Value, magnitudes: Callable[[Value], Value]) -> Value:
-            largest = Variable(routine.constant(0, I32, _STEP))
-            with routine.loop(0, block, _STEP) as offset:
-                largest.set(largest.get().at_least(magnitudes(first + offset)))
-            return largest.get().reduce("smax")
-
-        def activate(start: Value) -> Value:
+        def activate(start: Value) -> None:
             values = segment.activations(start)
             # FP4 quantises the value as x's dtype holds it. For FP8, -0 becomes 0.
             values = widen(narrow(values, dtype), dtype) if out.bits == 4 else values + 0.0
-            (activations + start * 4).store(values)
-            return magnitude(values)
+            Span(start, STEP).store(activations, values)
+            largest.set(largest.get().at_least(_folded(magnitude(values))))
+            with routine.when((start + STEP & block - 1).equals(0)):
+                choose_scale(start / block, largest.get().reduce("smax"))
+                largest.set(largest.get().like(0))
 
-        def finite_magnitudes(start: Value) -> Value:
-            bits = magnitude((activations + start * 4).load(F32, _STEP))
-            return bits.unless(bits > EXPONENT_MASK - 1, 0)
-
-        def quantise(first: Value, largest: Value, finite: bool) -> None:
-            if mode == BLOCK_FP8 and not finite:
-                largest = largest_of(first, finite_magnitudes)
+        def choose_scale(index: Value, bits: Value) -> None:
+            (maxima + index * 4).store(bits)
+            decisive = Variable(bits)
+            if mode == BLOCK_FP8:
+                with routine.when(bits > EXPONENT_MASK - 1, likely=False):
+                    decisive.set(bits.like(0))
+                    with routine.loop(index * block, (index + 1) * block, STEP) as start:
+                        each = magnitude(Span(start, STEP).load(activations, F32))
+                        decisive.set(decisive.get().at_least(each.unless(each > EXPONENT_MASK - 1, 0).reduce("smax")))
             scale, multiplier = (
-                _fp4_scale(largest, out) if out.bits == 4 else _fp8_scale(largest, out, mode, round_scale)
+                _fp4_scale(bits, out) if out.bits == 4 else _fp8_scale(decisive.get(), out, mode, round_scale)
             )
-            Span((segment.first + first) / block, 1).store(args.y_scale, scale)
-            with routine.loop(0, block, _STEP) as offset:
-                values = (activations + (first + offset) * 4).load(F32, _STEP) * multiplier
-                (args.y + (segment.first + first + offset) / (8 // out.bits)).store(_encode(values, out, finite))
+            Span(segment.first / block + index, 1).store(args.y_scale, scale)
+            (multipliers + index * 4).store(multiplier)
 
-        # Two loops, so that no block waits for its own maximum.
-        with routine.loop(0, segment.length, block) as first:
-            (maxima + first / block * 4).store(largest_of(first, activate))
-        with routine.loop(0, segment.length, block) as first:
-            largest = (maxima + first / block * 4).load(I32)
-            with routine.branch(largest < EXPONENT_MASK, likely=True) as (usual, unusual):
-                with usual:
-                    quantise(first, largest, finite=True)
-                with unusual:
-                    quantise(first, largest, finite=False)
+        def encode(start: Value) -> None:
+            values = Span(start, STEP).load(activations, F32) * (multipliers + start / block * 4).load(F32)
+            with routine.branch((maxima + start / block * 4).load(I32) < EXPONENT_MASK, likely=True) as branches:
+                for branch, finite in zip(branches, (True, False), strict=True):
+                    with branch:
+                        (args.y + (segment.first + start) / (8 // out.bits)).store(_encode(values, out, finite))
+
+        for stage in (segment.open_gates, activate, encode):
+            segment.run(stage)
     return str(library)
 
 
-def group_maxima(target: Target, dtype: DType) -> str:
+def group_maxima(target: Target, activation: Activation) -> str:
     library = Library(target)
-    with _segments(library, dtype, only_maxima=True) as segment:
+    with segments(library, activation) as segment:
         routine, args = segment.routine, segment.args
-        largest = Variable(routine.constant(0, I32, _STEP))
-        with routine.loop(0, segment.length, _STEP) as start:
-            largest.set(largest.get().at_least(magnitude(segment.activations(start))))
-        place, bits = args.per_group + _group_of(segment.row, args.ends, args.groups) * 4, largest.get().reduce("smax")
-        routine.builder.atomic_rmw("max", place.ir, bits.ir, "monotonic")
+        place = args.per_group + _group_of(segment.row, args.ends, args.groups) * 4
+        # The bound costs a fraction of the activations, and rules out most segments of a large group.
+        with routine.when(segment.bound() > place.load(I32).at_most(EXPONENT_MASK - 1)):  # after Inf, NaN may come
+            largest = Variable(routine.constant(0, I32, target.lanes))
+
+            def measure(start: Value) -> None:
+                largest.set(largest.get().at_least(_folded(magnitude(segment.activations(start)))))
+
+            segment.run(segment.open_gates, measure)
+            routine.builder.atomic_rmw("max", place.ir, largest.get().reduce("smax").ir, "monotonic")
     return str(library)
 
 
-def _dynamic_multiplier(segment: _Segment, group: Value, grouped: bool) -> Value:
+def _dynamic_multiplier(segment: Segment, group: Value, grouped: bool) -> Value:
     """Every segment of a group writes the same y_scale."""
     args = segment.args
     largest, top = (args.per_group + group * 4).load(F32).at_least(HIFLOAT8_AMAX_FLOOR), float_from_bits(args.top_bits)
@@ -206,22 +159,26 @@ def _dynamic_multiplier(segment: _Segment, group: Value, grouped: bool) -> Value
     return top / largest if grouped else top.like(1.0) / (largest / top)
 
 
-def hifloat8_quantise(target: Target, dtype: DType, mode: int, grouped: bool) -> str:
+def hifloat8_quantise(target: Target, activation: Activation, mode: int, grouped: bool) -> str:
     library = Library(target)
-    with _segments(library, dtype) as segment:
+    with segments(library, activation) as segment:
         routine, args = segment.routine, segment.args
         codes, keys = routine.table("codes", hifloat8_codes().tobytes()), routine.stack(vector(I32, SWIGLU_SEGMENT))
         group = _group_of(segment.row, args.ends, args.groups)
         static = mode == HIFLOAT8_STATIC
         multiplier = (args.per_group + group * 4).load(F32) if static else _dynamic_multiplier(segment, group, grouped)
-        with routine.loop(0, segment.length, _STEP) as start:
+
+        def activate(start: Value) -> None:
             values = segment.activations(start)
             with routine.when(args.y_origin.is_given()):
-                Span(segment.first + start, _STEP).store(args.y_origin, narrow(values, dtype))
-            (keys + start * 4).store((values * multiplier).view(I32).shift_in_zeros(HIFLOAT8_KEY_SHIFT))
-        with routine.loop(0, segment.length, 8) as start:
-            for index in (start + step for step in range(8)):
+                Span(segment.first + start, STEP).store(args.y_origin, narrow(values, activation.dtype))
+            Span(start, STEP).store(keys, (values * multiplier).view(I32).shift_in_zeros(HIFLOAT8_KEY_SHIFT))
+
+        def encode(start: Value) -> None:
+            for index in (start + step for step in range(STEP)):
                 (args.y + segment.first + index).store(codes.at((keys + index * 4).load(I32), I8))
+
+        segment.run(segment.open_gates, activate, encode)  # the scalar look-ups run beside the vector work
     return str(library)
 
 
@@ -234,12 +191,12 @@ def dequantise(target: Target, dtype: DType, mode: int) -> str:
         table = routine.table("values", values.tobytes())
         powers = routine.table("powers", code_values(E8M0).tobytes())
         owner = _group_of(item / args.blocks_per_row, args.ends, args.groups) if dtype is HIFLOAT8 else item
-        with routine.loop(item * DEQUANTIZE_BLOCK, (item + 1) * DEQUANTIZE_BLOCK, _STEP) as first:
+        with routine.loop(item * DEQUANTIZE_BLOCK, (item + 1) * DEQUANTIZE_BLOCK, STEP) as first:
             if mode == MX:
-                scale = powers.at((args.scales + first / _STEP).load(I8), F32)
+                scale = powers.at((args.scales + first / STEP).load(I8), F32)
             else:
                 scale = (args.scales + owner * 4).load(F32)
-            for start in (first + step for step in range(0, _STEP, 8)):
+            for start in (first + step for step in range(0, STEP, 8)):
                 codes = [(args.y + start / per_byte + byte).load(I8) for byte in range(8 // per_byte)]
                 decoded = concatenate([table.at(code, F32, per_byte) for code in codes])
                 (args.out + start * 4).store(decoded / scale if mode == HIFLOAT8_STATIC else decoded * scale)

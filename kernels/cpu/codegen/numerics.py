@@ -1,19 +1,20 @@
 """Conversions, activations and low-bit encoders on vectors."""
 
+import numpy as np
 from llvmlite import ir
 
 from moefuse.graph_ops import matmul
 from moefuse.graph_ops.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, DType
 from moefuse.graph_ops.formats import MINIFLOATS, Minifloat
 
-from .emit import F16, F32, I8, I16, I32, Span, Value
+from .emit import F16, F32, I8, I16, I32, Span, Value, vector
 
 ABS_MASK, EXPONENT_MASK = 0x7FFFFFFF, 0x7F800000
 MANTISSA_BITS, BIAS = 23, 127
 # Adding this to a float32 below 2^22 rounds it to an integer, which then stands in the low bits.
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
-# A least-squares fit of e^x on [-ln 2 / 2, ln 2 / 2], highest power first.
-_EXP_SERIES = (0.00137511506, 0.00836898998, 0.0416695446, 0.166665178, 0.499999885, 1.0, 1.0)
+# A least-squares fit of e^-x on [-ln 2 / 2, ln 2 / 2], highest power first.
+_DECAY_SERIES = (0.00137511506, -0.00836898998, 0.0416695446, -0.166665178, 0.499999885, -1.0, 1.0)
 
 STORED: dict[DType, ir.Type] = {FLOAT32: F32, FLOAT16: I16, BFLOAT16: I16, INT8: I8, INT32: I32}
 
@@ -67,41 +68,61 @@ def round_to_int(value: Value) -> Value:
     return (value + _ROUNDER).view(I32) - _ROUNDER_BITS
 
 
+def bits_of(number: float) -> int:
+    return int(np.float32(number).view(np.int32))
+
+
+def signed_bytes(values: Value) -> Value:
+    """Saturates 32-bit integers."""
+    routine = values.routine
+    if not routine.target.is_avx2 or values.lanes != 32:
+        return values.clamp(-128, 127).cast("trunc", I8)
+    # Packing works within each 128 bits. LLVM would restore the order after each step; once is enough.
+    a, b, c, d = values.split(8)
+    halves = (routine.call("llvm.x86.avx2.packssdw", vector(I16, 16), *pair) for pair in ((a, b), (c, d)))
+    packed = routine.call("llvm.x86.avx2.packsswb", vector(I8, 32), *halves)
+    return packed.view(I32).shuffle([0, 4, 1, 5, 2, 6, 3, 7]).view(I8)
+
+
 def magnitude_code(bits: Value, form: Minifloat) -> Value:
     """The nearest code, ties to even, for a magnitude within the format's range."""
     dropped = MANTISSA_BITS - form.mantissa_bits
-    smallest = (form.min_exponent + BIAS) << MANTISSA_BITS
-    exponent = (bits & EXPONENT_MASK).at_least(smallest)
-    # Adding a number whose last place is the format's step makes the FPU do the rounding.
-    rounder = exponent + (dropped << MANTISSA_BITS)
-    steps = (bits.view(F32) + rounder.view(F32)).view(I32) - rounder
-    return steps + (exponent - smallest).shift_in_zeros(dropped)
+    codes = 1 << form.max_code.bit_length()
+    exponent = (bits & EXPONENT_MASK).at_least((form.min_exponent + BIAS) << MANTISSA_BITS)
+    # Adding a number whose last place is the format's step makes the FPU round, and leaves the steps in the low bits.
+    total = (bits.view(F32) + (exponent + (dropped << MANTISSA_BITS)).view(F32)).view(I32)
+    first_field = (form.min_exponent + BIAS + dropped) << form.mantissa_bits
+    return (total + total.shift_in_zeros(dropped) - first_field) & codes - 1
 
 
-def exp(x: Value) -> Value:
-    """Within about one unit in the last place. Results below 2^-125 may be flushed to zero."""
-    x = x.clamp(-87.5, 89.0)
-    shifted = x.multiply_add(1.4426950408889634, _ROUNDER + BIAS - 1)
-    power = shifted - (_ROUNDER + BIAS - 1)
+def _decay(x: Value, addend: float) -> Value:
+    """e^-x + addend. e^-x is within about one unit in the last place, or zero below 2^-125. NaN gives any number."""
+    # As integers, because more pipes compare those. Signed, the bits order the positive numbers; unsigned, the others.
+    bits = x.view(I32).at_most(bits_of(87.5))
+    x = x.routine.overloaded("umin", bits, bits.like(bits_of(-89.0))).view(F32)
+    # Pinned, so that the registers of a wide vector take each step together. One after the other, each would wait.
+    shifted = x.multiply_add(-1.4426950408889634, _ROUNDER + BIAS - 1).pinned()
+    power = (shifted - (_ROUNDER + BIAS - 1)).pinned()
     # ln 2 in two parts, the first short enough for an exact product.
-    rest = power.multiply_add(2.12194440e-4, power.multiply_add(-0.693359375, x))
-    # Twice e^rest, to go with half of 2^power: that half is finite wherever the result is.
-    series = x.like(2 * _EXP_SERIES[0])
-    for coefficient in _EXP_SERIES[1:]:
-        series = series.multiply_add(rest, 2 * coefficient)
-    return series * (shifted.view(I32) << MANTISSA_BITS).view(F32)
+    rest = power.multiply_add(-2.12194440e-4, power.multiply_add(0.693359375, x).pinned()).pinned()
+    # Twice e^-rest, to go with half of 2^power: that half is finite wherever the result is.
+    series = x.like(2 * _DECAY_SERIES[0])
+    for coefficient in _DECAY_SERIES[1:]:
+        series = series.multiply_add(rest, 2 * coefficient).pinned()
+    return series.multiply_add((shifted.view(I32) << MANTISSA_BITS).view(F32), addend)
 
 
 def _gated(z: Value, gate: Value) -> Value:
-    return z / (exp(-gate) + 1.0)
+    return z / _decay(gate, 1.0)
 
 
-def silu_divisor(gate: Value, limit: Value) -> Value:
-    return exp(-gate.at_most(limit)) + 1.0
+def swiglu_gate(gate: Value, limit: Value | None) -> Value:
+    gate = gate.at_most(limit) if limit else gate
+    return _gated(gate, gate)
 
 
-def swiglu(gate: Value, up: Value, limit: Value, divisor: Value) -> Value:
-    return gate.at_most(limit) / divisor * up.clamp(-limit, limit)
+def swiglu_up(up: Value, limit: Value | None) -> Value:
+    return up.clamp(-limit, limit) if limit else up
 
 
 def activate(z: Value, act_type: int) -> Value:
@@ -109,7 +130,7 @@ def activate(z: Value, act_type: int) -> Value:
         return z.at_least(0.0)
     if act_type == matmul.GELU_TANH:
         t = (z + z * z * z * 0.044715) * 1.5957691216057308
-        decay = exp(-magnitude(t).view(F32))
+        decay = _decay(magnitude(t).view(F32), 0.0)
         return z / (decay + 1.0) * decay.unless(t > 0.0, 1.0)
     if act_type == matmul.FAST_GELU:
         return _gated(z, z * 1.702)
