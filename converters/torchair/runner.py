@@ -99,7 +99,8 @@ class HostGraph:
         inputs, assigned, _ = arguments
         values: dict[str, Any] = {name: inputs[index] for name, index in self._inputs.items()}
         values.update(self._constants, **{"": None}, **{name: values[name].squeeze() for name in self._scalars})
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        # As no_grad and autocast(enabled=False) would, in a fraction of their time.
+        with torch._C._AutoDispatchBelowAutograd(), torch._C._DisableAutocast():
             for step in self._steps:
                 results = step.run(*[values[name] for name in step.inputs])
                 values.update(zip(step.outputs, results if len(step.outputs) > 1 else [results], strict=True))
@@ -121,5 +122,5 @@ class HostGraph:
             taken.add(result.untyped_storage().data_ptr())
             if result.dtype != dtype and (result.dtype, dtype) != (torch.uint8, torch.float4_e2m1fn_x2):
                 raise RuntimeError(f"GE graph {self._name} declares an output as {dtype} but computes {result.dtype}")
-            outputs.append(result.detach().view(dtype))
+            outputs.append(result if result.dtype == dtype and not result._is_view() else result.detach().view(dtype))
         return outputs
