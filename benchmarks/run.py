@@ -51,10 +51,14 @@ def _serious_peers(workload: Workload) -> dict[str, Callable[[Any], Any]]:
 
 
 def interleaved_seconds(
-    calls: dict[str, Callable[[Any], Any]], rotation: list[Any], pause: float = 0
+    calls: dict[str, Callable[[Any], Any]],
+    rotation: list[Any],
+    pause: float = 0,
+    before_round: Callable[[], None] = lambda: None,
 ) -> dict[str, list[float]]:
     inputs, times = cycle(rotation), {name: list[float]() for name in calls}
     for _ in range(_ROUNDS):
+        before_round()
         for name, call in calls.items():
             time.sleep(pause)
             times[name].append(_seconds(call, inputs))
@@ -74,17 +78,19 @@ def floor_seconds(workload: Workload) -> float:
 def _row(workload: Workload) -> tuple[str, float]:
     """Also gives the time over the target's."""
     rivals, bare = _serious_peers(workload), {"qlinear": workload.bare_gemm()} if workload.bare_gemm else {}
-    times = interleaved_seconds({"moefuse": workload.ours, **rivals, **bare}, workload.rotation)
+    floors = list[float]()  # one a round, as the bandwidth of a shared machine changes within seconds
+    calls = {"moefuse": workload.ours, **rivals, **bare}
+    times = interleaved_seconds(calls, workload.rotation, before_round=lambda: floors.append(floor_seconds(workload)))
     own, fastest = times["moefuse"], min(rivals, key=lambda name: statistics.median(times[name]))
-    ours, floor, (low, ratio, high) = statistics.median(own), floor_seconds(workload), ratios(times[fastest], own)
+    ours, share, (low, ratio, high) = statistics.median(own), ratios(floors, own)[1], ratios(times[fastest], own)
     distance = (1 if ours * ratio < _SMALL_SECONDS else workload.speed_up) / ratio
     if workload.operations and ours * ratio >= _SMALL_SECONDS:
-        distance = min(distance, max(ours * _FLOOR_SHARE / floor, 1 / ratio))
+        distance = min(distance, max(_FLOOR_SHARE / share, 1 / ratio))
     onednn = ratios(times["qlinear"], own)[1] if bare else None
     distance = max(distance, 1 / onednn) if onednn else distance
     rate = f"{workload.operations / ours / 1e9:.0f}" if workload.operations else "-"
     text = (
-        f"{ours * 1e3:8.3f} {rate:>6} {workload.bytes_moved / ours / 1e9:6.1f} {floor / ours:6.0%} {ratio:6.2f}x "
+        f"{ours * 1e3:8.3f} {rate:>6} {workload.bytes_moved / ours / 1e9:6.1f} {share:6.0%} {ratio:6.2f}x "
         f"{f'({low:.2f}-{high:.2f})':>13} {f'{onednn:.2f}x' if onednn else '-':>7} "
         f"{'met' if distance <= 1 else f'{distance:.2f}':>6}  {fastest}"
     )

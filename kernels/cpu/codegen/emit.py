@@ -125,13 +125,14 @@ class Value:
         return self.routine.overloaded("fmuladd", self, self.like(factor), self.like(addend))
 
     def pinned(self) -> Value:
-        """The same vector, hidden from the optimiser and kept in program order."""
+        """The same vector or pointer, hidden from the optimiser and kept in program order."""
         target = self.routine.target
         if target.emulated:
             return self
-        if self.lanes * size_of(self.element) > (register := 4 * target.lanes):
+        if self.lanes and self.lanes * size_of(self.element) > (register := 4 * target.lanes):
             return concatenate([part.pinned() for part in self.split(register // size_of(self.element))])
-        constraints = f"={'w' if target.is_arm else 'v' if target.lanes == 16 else 'x'},0"
+        vectors = "w" if target.is_arm else "v" if target.lanes == 16 else "x"
+        constraints = f"={vectors if self.lanes else 'r'},0"
         signature = ir.FunctionType(self.ir.type, [self.ir.type])
         return self._wrap(self.builder.asm(signature, "", constraints, [self.ir], side_effect=True))
 

@@ -31,15 +31,19 @@ def _finish(library: Library, epilogue: Epilogue) -> None:
         sums, count, out, bias, scale, row_scale, correction, up_sums, up_columns, clamp_bits = routine.args
         token_scale = row_scale.load(F32) if epilogue.row_scale else routine.constant(1.0, F32)
 
+        def padded(span: Span) -> Span:
+            """Rows of sums have room for a whole last span."""
+            return Span(span.start, span.lanes)
+
         def exact(span: Span, row: Value) -> Value:
-            total = span.load(row, I32) - correction.cast("trunc", I32)
+            total = padded(span).load(row, I32) - correction.cast("trunc", I32)
             return total + span.load(bias, I32) if epilogue.bias else total
 
         def real(span: Span, row: Value) -> Value:
             if epilogue.scale is not None:
                 return exact(span, row).cast("sitofp", F32)
             # Adding zero turns -0 into 0: the two weight layouts pad K differently, and could differ in that sign.
-            total = span.load(row, F32) + 0.0
+            total = padded(span).load(row, F32) + 0.0
             return total + load_floats(span, bias, epilogue.bias) if epilogue.bias else total
 
         def scaled(span: Span, values: Value, scales: Value) -> Value:

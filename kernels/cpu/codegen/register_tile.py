@@ -54,6 +54,7 @@ def tiles(library: Library, geometry: Geometry, rows: int) -> None:
             for totals in sums if geometry.crossed else ():
                 for total, start in zip(totals, _panel_line(geometry, panel, -1), strict=True):
                     total.set(start)
+            next_x = Variable(x + first_row * X_STRIDE)
             with routine.loop(0, words, UNROLL) as word:
                 for _ in range(geometry.prefetches):
                     address.get().prefetch(2)
@@ -62,7 +63,8 @@ def tiles(library: Library, geometry: Geometry, rows: int) -> None:
                 ended = left.get() < 1
                 address.set(address.get().unless(ended, address.get() + left.get() + jump))
                 left.set(left.get().unless(ended, run))
-                add_trip(geometry, sums, x + first_row * X_STRIDE + word * WORD, panel + word * (geometry.panel * WORD))
+                add_trip(geometry, sums, next_x.get(), panel + word * (geometry.panel * WORD))
+                next_x.set((next_x.get() + UNROLL * WORD).pinned())  # loads with an index register are slower
             places = [
                 (out + index * geometry.lanes * WORD, total)
                 for out, totals in zip(outs, sums, strict=True)
