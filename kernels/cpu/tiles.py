@@ -14,7 +14,7 @@ DIRECT_ROWS = 4  # of the tiles that read weights in place, which need registers
 UNROLL = 4  # words per trip of the register tile's loop
 # Memory reads twice as fast as a few long streams, far apart, than as several that share pages or keep restarting.
 STREAMS = 4
-AHEAD = 512  # bytes by which a stream is prefetched
+AHEAD = 256  # bytes by which a stream is prefetched; more would crowd out the CPU's own prefetching
 CHUNK = 32  # bytes of a FRACTAL_NZ row that lie together
 
 
