@@ -36,13 +36,15 @@ def _destinations(arguments: tuple[Any, ...], ranks: int) -> tuple[Tensor, list[
     """[ranks, T]: whether a token has an expert on a rank. Also what all ranks must have in common."""
     check_types(MOE_FFN, arguments, TYPES)
     call = bind(MOE_FFN, [*map(spec_of, arguments[:-1])], arguments[-1:])
-    x, _, down, ids, weights = arguments[:5]
+    x, gate_up, down, ids, weights = arguments[:5]
     total = ranks * len(down)
     if (stray := ids[(ids < 0) | (ids > total)]).numel():
         fits = f"0 to {total - 1}, or {total} for a choice to skip"
         raise ArgumentError(refusal(_NAME, "topk_ids", f"holds {stray[0].item()}", fits))
     wanted = (ids // len(down) == torch.arange(ranks, device=ids.device)[:, None, None]).any(-1)
-    tracked = 2 * x.requires_grad + weights.requires_grad if torch.is_grad_enabled() else 0  # a bit for each
+    # A bit for each exchange that a backward pass would repeat. It would wait forever for a rank that does not.
+    results = any(each.requires_grad for each in (x, gate_up, down, weights))
+    tracked = 4 * results + 2 * x.requires_grad + weights.requires_grad if torch.is_grad_enabled() else 0
     return wanted, [len(down), x.shape[1], ids.shape[1], call.args.x.dtype.ge, tracked]
 
 

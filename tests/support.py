@@ -15,12 +15,13 @@ import torch
 
 import moefuse
 from moefuse.backends import BACKENDS
+from moefuse.kernels.cpu.blocking import BLOCK_ROWS, STREAM_ROWS
 from moefuse.kernels.cpu.targets import TARGETS, supported_targets, use_target
 
 ROOT = Path(__file__).parents[1]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32]
-# Every height of the direct and the register tiles, empty groups, and more than one row block.
-COUNTS = [1, 2, 0, 3, 4, 5, 6, 7, 12, 13, 0, 200]
+# Every height of the direct and the register tiles, empty groups, the first with deep panels, and two row blocks.
+COUNTS = [1, 2, 0, 3, 4, 5, 6, 7, 12, 13, 0, STREAM_ROWS + 1, BLOCK_ROWS + 8]
 
 
 def totals(counts):

@@ -2,14 +2,16 @@
 
 import platform
 import random
+import re
 from dataclasses import replace
 
 import pytest
 from support import ROOT, run_python
 
-from moefuse.graph_ops.dtypes import BFLOAT16, FLOAT16, INT8
+from moefuse.graph_ops.dtypes import BFLOAT16, E2M1, E4M3, FLOAT16, FLOAT32, INT8
 from moefuse.kernels.cpu import blocking, native
-from moefuse.kernels.cpu.codegen import gemm
+from moefuse.kernels.cpu.codegen import epilogues, gemm, low_bit
+from moefuse.kernels.cpu.jobs import SWIGLU, Activation, Epilogue
 from moefuse.kernels.cpu.targets import TARGETS
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -35,6 +37,19 @@ def test_each_target_compiles_to_its_own_instruction(name, triple, dtype, instru
     for ir in (gemm.shared_routines(target, dtype), *layouts):
         assembly = machine.emit_assembly(native.optimise(ir, machine))
         assert any(instruction in line and register in line for line in assembly.splitlines())
+
+
+@pytest.mark.parametrize("name", ["avx512-bf16", "avx512", "avx2", "arm-dotprod", "generic"])
+def test_swiglu_compiles_to_vector_code_for_each_chip(name):
+    target = replace(TARGETS[name], triple=X86 if name.startswith("avx") else ARM)
+    machine, activation = native.target_machine(target), Activation(BFLOAT16, clamped=True, weighted=True)
+    for ir in (
+        low_bit.block_quantise(target, activation, E4M3, 0, False),
+        low_bit.block_quantise(target, activation, E2M1, 1, True),
+        low_bit.hifloat8_quantise(target, activation, 3, True),
+        epilogues.routines(target, Epilogue(SWIGLU, INT8, scale=FLOAT32, row_scale=True)),
+    ):
+        assert re.search(r"vfmadd\d+ps|fmla\s+v", machine.emit_assembly(native.optimise(ir, machine)))
 
 
 def test_tasks_fit_their_scratch():

@@ -51,6 +51,11 @@ def on_rank(rank, store):
         expert_parallel_ffn(x, gate_up[:3], down[:3], ids + 10 * rank, weights)
     with pytest.raises(moefuse.ArgumentError, match=r"the number of experts differs between the ranks: \[3, 2\]"):
         expert_parallel_ffn(x, gate_up[: 3 - rank], down[: 3 - rank], ids, weights)
+    partly_frozen = gate_up[:3].clone().requires_grad_(rank == 0)
+    with pytest.raises(moefuse.ArgumentError, match="the use of gradients differs between the ranks"):
+        expert_parallel_ffn(x, partly_frozen, down[:3], ids, weights)
+    expert_parallel_ffn(x.requires_grad_(), partly_frozen, down[:3], ids, weights).sum().backward()
+    assert x.grad.any() and (partly_frozen.grad is not None) == (rank == 0)
     for counts, chosen in SCENES:
         compare(rank, counts, chosen)
     dist.destroy_process_group()

@@ -45,6 +45,17 @@ def test_more_columns_than_one_task_takes(transposed):
     check(y, x, weight, bias, counts)
 
 
+@pytest.mark.parametrize("counts", [[1] * 8, [2, 0, 4, 1, 3, 1, 0], [1, 9, 1], [300, 40, 0, 1], [260]])
+def test_every_way_of_cutting_tasks_gives_the_same_bytes(set_threads, counts):
+    x, weight, bias = operands(torch.float32, 300, 1500, counts)
+    set_threads(1)
+    alone = moe.grouped_matmul(x, weight, bias, totals(counts), 2)
+    check(alone, x, weight, bias, counts)
+    for threads in (2, 3, 4, 11):
+        set_threads(threads)
+        assert_same_bytes(moe.grouped_matmul(x, weight, bias, totals(counts), 2), alone)
+
+
 @pytest.mark.parametrize("split_item", [0, 1, 2, 3])
 @pytest.mark.parametrize("as_given", [list, tuple, np.array, torch.tensor, lambda v: torch.tensor(v).int()])
 @pytest.mark.parametrize("group_list_type", [0, 1])

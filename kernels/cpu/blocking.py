@@ -8,12 +8,13 @@ ROW_UNIT = 12  # every register tile's height divides it
 BLOCK_ROWS = 264  # with this many rows, packing is 1 to 3% of a block's time
 X_BYTES = 128 * KIB  # widened rows of x are read once per panel, so they must stay in the second-level cache
 SUMS_BYTES = 1536 * KIB  # sums may spill from it: tiles prefetch them, and wide tasks widen x less often
+PANEL_BYTES = 16 * KIB  # half of the first-level cache
 MAX_COLUMNS = 4096
 TASK_PERCENT = 70  # of a thread's share of the work that is left, so tasks shrink towards the end
 TASK_WORK = 8 << 20  # multiply-adds; in smaller tasks, widening x again costs more than the balance gains
 STREAM_BYTES = 8 * KIB  # shorter runs of a [K, N] weight's rows read memory slowly
 STREAM_ROWS = 32  # with more rows than this, reading is not what takes the time
-RUN_BYTES = 2 * LINE  # so for them, prefetching takes only this much of a row at a time, and leaves the cache to x
+RUN_BYTES = 2 * LINE  # of each such row is then prefetched at a time, which leaves the cache to x
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -37,9 +38,9 @@ def few_rows(exact: bool, k_contiguous: bool) -> int:
     return 12 if exact and k_contiguous else 4
 
 
-def block_words(rows: int, exact: bool, k_contiguous: bool) -> int:
+def block_words(rows: int, panel: int, exact: bool, k_contiguous: bool) -> int:
     """Words along K that are packed at a time. Few rows wait for memory, so all that is prefetched must stay near."""
-    if rows > STREAM_ROWS:
+    if rows > STREAM_ROWS and panel * BLOCK_WORDS * WORD <= PANEL_BYTES:
         return BLOCK_WORDS
     return 128 if not exact else BLOCK_WORDS if k_contiguous else 64
 

@@ -168,7 +168,7 @@ def _multiply_panel(
 
 @compiled
 def _packed(plan: Plan, job: Job, scratch: int, block: BlockArgument) -> None:
-    step = block_words(block.rows, plan.size == 1, plan.k_contiguous) * plan.dot_depth
+    step = block_words(block.rows, plan.panel, plan.size == 1, plan.k_contiguous) * plan.dot_depth
     span = plan.strip  # columns that are prefetched together
     if not plan.k_contiguous:
         span = max(RUN_BYTES // plan.size, span) if block.rows > STREAM_ROWS else block.columns
@@ -178,10 +178,9 @@ def _packed(plan: Plan, job: Job, scratch: int, block: BlockArgument) -> None:
         depth = min(reach, block.depth - first_k)
         next_depth = min(reach, block.depth - first_k - depth)
         for column in steps(0, block.columns, plan.strip):
-            if column % span == 0 and column + span < block.columns:
-                _aim_prefetch(
-                    plan, scratch, block, first_k, depth, column + span, min(span, block.columns - column - span)
-                )
+            after = column + span
+            if column % span == 0 and after < block.columns:
+                _aim_prefetch(plan, scratch, block, first_k, depth, after, min(span, block.columns - after))
             elif column % span == 0:
                 _aim_prefetch(plan, scratch, block, first_k + depth, next_depth, 0, min(span, block.columns))
             for k in steps(0, depth, step):
