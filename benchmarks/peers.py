@@ -78,7 +78,9 @@ def _mx(x: Tensor, fp4: bool) -> tuple[Tensor, ...]:
     from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_mx
 
     if fp4:
-        return to_mx(swiglu(x).to(x.dtype), torch.float4_e2m1fn_x2, 32, ScaleCalculationMode.FLOOR)[::-1]
+        rounded = swiglu(x).to(x.dtype)
+        rounded = rounded.float() if x.dtype == torch.float16 else rounded  # which torchao does not take
+        return to_mx(rounded, torch.float4_e2m1fn_x2, 32, ScaleCalculationMode.FLOOR)[::-1]
     return to_mx(swiglu(x), torch.float8_e4m3fn, 32, ScaleCalculationMode.RCEIL)[::-1]
 
 
