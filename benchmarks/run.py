@@ -23,6 +23,7 @@ _ROUNDS = 9
 _ROUND_SECONDS = 0.03  # each contender repeats for at least this long in each round
 _SMALL_SECONDS = 200e-6  # beside a peer this quick, the target is to be no slower
 _FLOOR_SHARE = 0.85
+_SLOWEST_MEMORY = 10e9  # bytes per second
 _HOPELESS = 2  # a peer that takes so many times the fastest one's time is not timed further
 
 
@@ -72,6 +73,9 @@ def ratios(times: list[float], others: list[float]) -> list[float]:
 
 def floor_seconds(workload: Workload) -> float:
     compute = workload.operations / ceilings.peak_rate(own_dtype(workload.dtype))
+    # Measuring the bandwidth empties the caches for whoever comes next, so it is left out where it cannot decide.
+    if compute * _SLOWEST_MEMORY > workload.bytes_moved:
+        return compute
     return max(workload.bytes_moved / ceilings.read_bandwidth(), compute)
 
 
