@@ -58,7 +58,8 @@ def test_tasks_fit_their_scratch():
         group, columns, halves = draw.randint(1, 3000), draw.randint(1, 20000), draw.randint(1, 2)
         rows = blocking.task_rows(group)
         later, threads = draw.choice([0, 9, 9999]), draw.randint(1, 64)
-        narrowest = blocking.narrowest_task(rows, draw.randint(0, 9999), columns, later, threads, 8192)
+        depth, stream_columns = draw.randint(0, 9999), draw.choice([64, 8192])
+        narrowest = blocking.narrowest_task(rows, depth, columns, later, threads, stream_columns)
         width = blocking.task_columns(rows * halves, columns, later, narrowest, threads)
         assert 0 < rows <= min(group, blocking.BLOCK_ROWS)
         assert (width % blocking.COLUMN_UNIT == 0 or width == columns) and 0 < width <= blocking.MAX_COLUMNS

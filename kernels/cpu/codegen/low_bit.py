@@ -10,13 +10,13 @@ from moefuse.graph_ops.formats import HIFLOAT8_KEY_SHIFT, MINIFLOATS, code_value
 from moefuse.graph_ops.swiglu import BLOCK_FP8, BLOCK_SIZES, FP8_AMAX_FLOOR, HIFLOAT8_AMAX_FLOOR, HIFLOAT8_STATIC, MX
 
 from ..jobs import DEQUANTIZE_BLOCK, SWIGLU_SEGMENT, Activation, DequantizeArguments
+from ..launch import float_bits
 from ..targets import Target
 from .emit import F32, I8, I16, I32, I64, Library, Span, Value, Variable, concatenate, vector
 from .numerics import (
     BIAS,
     EXPONENT_MASK,
     MANTISSA_BITS,
-    bits_of,
     float_from_bits,
     magnitude,
     magnitude_code,
@@ -78,7 +78,7 @@ def _encode(values: Value, out: DType, finite: bool) -> Value:
     if out.bits == 4:
         if not finite:
             return values.routine.constant(0, I8, values.lanes // 2)
-        codes = signed_bytes(magnitude_code(bits.at_most(bits_of(form.max_value)), form))
+        codes = signed_bytes(magnitude_code(bits.at_most(float_bits(form.max_value)), form))
         pairs = codes.view(I16) | signs.view(I16).shift_in_zeros(4)
         return (pairs | pairs.shift_in_zeros(4)).cast("trunc", I8)
     code = magnitude_code(bits, form)

@@ -1,12 +1,12 @@
 """Conversions, activations and low-bit encoders on vectors."""
 
-import numpy as np
 from llvmlite import ir
 
 from moefuse.graph_ops import matmul
 from moefuse.graph_ops.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, DType
 from moefuse.graph_ops.formats import MINIFLOATS, Minifloat
 
+from ..launch import float_bits
 from .emit import F16, F32, I8, I16, I32, Span, Value, vector
 
 ABS_MASK, EXPONENT_MASK = 0x7FFFFFFF, 0x7F800000
@@ -68,10 +68,6 @@ def round_to_int(value: Value) -> Value:
     return (value + _ROUNDER).view(I32) - _ROUNDER_BITS
 
 
-def bits_of(number: float) -> int:
-    return int(np.float32(number).view(np.int32))
-
-
 def signed_bytes(values: Value) -> Value:
     """Saturates 32-bit integers."""
     routine = values.routine
@@ -98,8 +94,8 @@ def magnitude_code(bits: Value, form: Minifloat) -> Value:
 def _decay(x: Value, addend: float) -> Value:
     """e^-x + addend. e^-x is within about one unit in the last place, or zero below 2^-125. NaN gives any number."""
     # As integers, because more pipes compare those. Signed, the bits order the positive numbers; unsigned, the others.
-    bits = x.view(I32).at_most(bits_of(87.5))
-    x = x.routine.overloaded("umin", bits, bits.like(bits_of(-89.0))).view(F32)
+    bits = x.view(I32).at_most(float_bits(87.5))
+    x = x.routine.overloaded("umin", bits, bits.like(float_bits(-89.0))).view(F32)
     # Pinned, so that the registers of a wide vector take each step together. One after the other, each would wait.
     shifted = x.multiply_add(-1.4426950408889634, _ROUNDER + BIAS - 1).pinned()
     power = (shifted - (_ROUNDER + BIAS - 1)).pinned()
